@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from fedsieve.blueprint import Blueprint
 from fedsieve.display.progress import showing_progress
+from fedsieve.launch.tuning import reuse_freed_memory
 from fedsieve.report.freshness import keeping_fresh
 from fedsieve.summary import write_summary
 from fedsieve_common.codecs.registry import warm_up
@@ -33,6 +34,7 @@ def conduct(
 ) -> Coordinator:
     """With `reopen`, the fleet is opened even for a finished run, whose workers may not have heard that it is."""
     config = blueprint.config
+    reuse_freed_memory()
     # Screening multiplies small matrices, after each of which BLAS threads would spin on the workers' cores.
     with showing_progress(config, progress) as show, generators_restored(), threadpool_limits(1, user_api="blas"):
         coordinator = Coordinator(config, blueprint.task_for(config.for_workers()), folder)

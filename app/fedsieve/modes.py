@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from fedsieve.blueprint import Blueprint
 from fedsieve.launch.nursery import Nursery
+from fedsieve.launch.tuning import importing
 from fedsieve_common.errors import ConfigError
 from fedsieve_server.store.folder import RunFolder
 
@@ -33,7 +34,7 @@ def run_locally(blueprint: Blueprint, folder: RunFolder, processes: int | None, 
     }
     blueprint = replace(blueprint, config=config.model_copy(update=local))
     processes = min(processes or config.workers, config.workers)
-    with folder.held(), Nursery(blueprint, processes) as nursery:
+    with folder.held(), Nursery(blueprint) as nursery:
         from fedsieve.conducting import conduct
         from fedsieve.launch.fleets import local_fleet
 
@@ -49,7 +50,7 @@ def simulate_run(
         raise ConfigError(f'The engine is "local" or "ray", not {engine!r}')
     hosts = min(processes or blueprint.cores, blueprint.config.cohort_size)
     with folder.held(), ExitStack() as stack:
-        nursery = stack.enter_context(Nursery(blueprint, hosts)) if engine == "local" and hosts > 1 else None
+        nursery = stack.enter_context(Nursery(blueprint)) if engine == "local" and hosts > 1 else None
         from fedsieve.conducting import conduct
         from fedsieve.simulation.local_engine import inline_engine, process_engine
 
@@ -70,8 +71,9 @@ def serve_run(blueprint: Blueprint, folder: RunFolder) -> Coordinator:
         from fedsieve_server.service.identity import announce_early
 
         announce_early(blueprint.config, folder)
-        from fedsieve.conducting import conduct
-        from fedsieve.launch.fleets import invited_fleet
+        with importing():
+            from fedsieve.conducting import conduct
+            from fedsieve.launch.fleets import invited_fleet
 
         return conduct(blueprint, folder, invited_fleet, progress=True, reopen=True)
 

@@ -70,7 +70,7 @@ class TorchSide(NumPyClient):
             )
 
 
-def serve(address: str, workers: int, folder: Path | None) -> None:
+def serve(address: str, workers: int, folder: Path | None, all_at_once: bool) -> None:
     tester = TorchSide(folder, "test") if folder else None
 
     class Announcing(FedAvg):
@@ -87,8 +87,7 @@ def serve(address: str, workers: int, folder: Path | None) -> None:
         initial_parameters=ndarrays_to_parameters(initial),
     )
     server = Server(client_manager=SimpleClientManager(), strategy=strategy)
-    if tester:
-        # By default it serves as many clients at once as cores + 4, which on slow links would take two turns.
+    if all_at_once:
         server.set_max_workers(workers)
     start_server(server_address=address, config=ServerConfig(num_rounds=ROUNDS), server=server)
 
@@ -110,7 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path)
     given = parser.parse_args()
     if given.serve:
-        serve(given.address, given.serve, given.folder)
+        serve(given.address, given.serve, given.folder, "FLOWER_ALL_AT_ONCE" in os.environ)
     else:
         with ThreadPoolExecutor(len(given.sites)) as threads:
             list(threads.map(lambda site: work(given.address, site, given.folder), given.sites))

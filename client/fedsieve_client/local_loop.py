@@ -36,14 +36,19 @@ def take_steps(task: Task, training: Training, binding: Binding, batches: Batche
             parameter.grad = None
 
 
+def may_use_torch_optim(task: Task, training: Training) -> bool:
+    plain = training.optimizer == "sgd" and not (training.momentum or training.weight_decay)
+    return not plain or bool(task.optimizer or task.train)
+
+
 def _fresh_optimizer(task: Task, training: Training, parameters: list[Any], lr: float) -> Stepper:
+    if not may_use_torch_optim(task, training):
+        return _PlainSgd(parameters, lr)
     if task.optimizer:
         return task.optimizer(list(parameters), lr)
     if training.optimizer == "adam":
         return torch.optim.AdamW(parameters, lr, weight_decay=training.weight_decay, fused=True)
-    if training.momentum or training.weight_decay:
-        return torch.optim.SGD(parameters, lr, training.momentum, weight_decay=training.weight_decay, foreach=True)
-    return _PlainSgd(parameters, lr)
+    return torch.optim.SGD(parameters, lr, training.momentum, weight_decay=training.weight_decay, foreach=True)
 
 
 def _make_up_for_split(optimizer: Stepper, parts: int) -> None:

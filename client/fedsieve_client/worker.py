@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from fedsieve_client.answering import answer, last_words
 from fedsieve_client.stream import Stream
 from fedsieve_client.trainer import Conduct, Trainer
+from fedsieve_common.codecs.registry import warm_up
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import FedsieveError, PayloadError, RunError, TaskError
 from fedsieve_common.messages import Failure, Stamp
@@ -99,7 +100,9 @@ class Worker:
             self.trainer.settings = settings
         else:
             self.trainer = Trainer(self.task_for(settings), settings, self.device)
-        self.trainer.data(self._site(self.trainer))  # before saying ready, so that loading delays no round
+        # Before saying ready, so that neither loading nor compiling delays a round.
+        self.trainer.data(self._site(self.trainer))
+        warm_up(settings.compression)
         self._in_step = True
         return self.trainer
 

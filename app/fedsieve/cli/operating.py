@@ -81,10 +81,15 @@ def join(
     if data is not None and not data.exists():
         raise ConfigError(f"--data {data} does not exist")
 
-    from fedsieve.display.progress import logging_lines
-    from fedsieve.tasks.registry import find_task
-    from fedsieve_client.dialing import take_part
-    from fedsieve_client.worker import Worker
+    from fedsieve.launch.tuning import importing, reuse_freed_memory, take_long_turns
+
+    take_long_turns()
+    reuse_freed_memory()
+    with importing():
+        from fedsieve.display.progress import logging_lines
+        from fedsieve.tasks.registry import find_task
+        from fedsieve_client.dialing import take_part
+        from fedsieve_client.worker import Worker
 
     worker = Worker(find_task(task, data), invitation.site, data, device, save)
     if attack:

@@ -1,6 +1,5 @@
 """The process behind a `Nursery`: it imports once, forks, and kills its children when its input closes."""
 
-import gc
 import importlib
 import multiprocessing
 import os
@@ -12,18 +11,25 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
+from fedsieve.launch.tuning import importing, reuse_freed_memory, take_long_turns
+
 
 def main() -> None:
     orders, reports = os.fdopen(os.dup(0), "rb"), os.dup(1)
     os.dup2(2, 1)  # what a task prints must not reach the pipe
-    sys.path[:], compression, preload = pickle.load(orders)
-    for module in ("fedsieve.launch.local_workers", "fedsieve.simulation.host", "fedsieve.attacks.registry", *preload):
-        importlib.import_module(module)
-    importlib.import_module("fedsieve_common.codecs.registry").warm_up(compression)
-    gc.freeze()  # or the children's collectors would touch, and so copy, every shared page
+    reuse_freed_memory()
+    # The children's collectors would otherwise touch, and so copy, every shared page.
+    with importing():
+        sys.path[:], compression = pickle.load(orders)
+        for module in ("fedsieve.launch.local_workers", "fedsieve.simulation.host", "fedsieve.attacks.registry"):
+            importlib.import_module(module)
+        importlib.import_module("fedsieve_common.codecs.registry").warm_up(compression)
+        preload, works = pickle.load(orders)
+        for module in preload:
+            importlib.import_module(module)
     # Nothing has started a thread or CUDA yet, which is what makes forking safe.
     context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
-    children = [context.Process(target=_live, args=(work,)) for work in pickle.load(orders)]
+    children = [context.Process(target=_live, args=(work,)) for work in works]
     for child in children:
         child.start()
     threading.Thread(target=_kill_at_end_of_input, args=(children,), daemon=True).start()
@@ -46,6 +52,7 @@ def _kill_at_end_of_input(children: Sequence[BaseProcess]) -> None:
 
 def _live(work: bytes) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    take_long_turns()
     pickle.loads(work)()
 
 

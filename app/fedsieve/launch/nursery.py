@@ -12,19 +12,14 @@ from typing import Self
 import cloudpickle
 
 from fedsieve.blueprint import Blueprint
-from fedsieve.tasks.registry import is_built_in
 from fedsieve_common.errors import TaskError
 
 
 class Nursery:
     """Start it early: it imports while the caller does. Its pipes join two processes of one user, never the network."""
 
-    def __init__(self, blueprint: Blueprint, processes: int) -> None:
-        config, training = blueprint.config, blueprint.config.training
-        plain_sgd = training.optimizer == "sgd" and not (training.momentum or training.weight_decay)
-        may_use_optim = not (plain_sgd and is_built_in(blueprint.task or config.task))
-        # The first use of torch.optim imports this, which is as slow as torch. With a core each, children can wait.
-        preload = ["torch._dynamo"] if may_use_optim and processes > blueprint.cores else []
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(blueprint.threads))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "fedsieve.launch.incubator"],
@@ -34,7 +29,7 @@ class Nursery:
             start_new_session=True,  # Ctrl-C is the caller's to handle
         )
         self._watcher: threading.Thread | None = None
-        self._send((sys.path, config.compression, preload))
+        self._send((sys.path, blueprint.config.compression))
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +54,16 @@ class Nursery:
         self._watcher = threading.Thread(target=self._watch, args=(len(works), on_exit), daemon=True)
         self._watcher.start()
         # On a thread, because the pipe blocks until the imports are done.
-        threading.Thread(target=self._send, args=(pickled,), daemon=True).start()
+        threading.Thread(target=self._send, args=((self._preload(len(works)), pickled),), daemon=True).start()
+
+    def _preload(self, processes: int) -> list[str]:
+        """The first use of torch.optim imports as much again as torch. With a core each, children can do that."""
+        from fedsieve_client.local_loop import may_use_torch_optim
+
+        blueprint = self._blueprint
+        task = blueprint.task_for(blueprint.config.for_workers())
+        shared = processes > blueprint.cores and may_use_torch_optim(task, blueprint.config.training)
+        return ["torch._dynamo"] if shared else []
 
     def _send(self, order: object) -> None:
         assert self._process.stdin

@@ -1,5 +1,7 @@
 """The schemes by their names in the config."""
 
+from functools import cache
+
 import numpy as np
 
 from fedsieve_common.codecs.dense import Dense
@@ -23,6 +25,7 @@ def make_codec(settings: Compression, shapes: Shapes) -> Codec:
     return CODECS[settings.scheme](settings, shapes)
 
 
+@cache
 def warm_up(settings: Compression) -> None:
     """Loads or compiles the scheme's kernels, by running one round on a toy model."""
     codec = make_codec(settings, [(128, 128)])
