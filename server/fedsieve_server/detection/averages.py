@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from fedsieve_common.verdict import Verdict
 from fedsieve_server.detection.base import RobustRule
-from fedsieve_server.detection.geometry import combine, geometric_shares, whole_updates
+from fedsieve_server.detection.geometry import combine, geometric_shares, middle_means, whole_updates
 from fedsieve_server.detection.interface import Cohort, Screening
 
 
@@ -17,9 +15,8 @@ class TrimmedMean(RobustRule):
 
     def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         rows = whole_updates(cohort.updates)
-        rows.sort(axis=0)
-        count = self.assumed_byzantine(len(rows))
-        return Screening([Verdict("kept")] * len(rows), np.mean(rows[count:-count], axis=0), coefficients=None)
+        aggregate = middle_means(rows, self.assumed_byzantine(len(rows)))
+        return Screening([Verdict("kept")] * len(rows), aggregate, coefficients=None)
 
 
 class Median(TrimmedMean):

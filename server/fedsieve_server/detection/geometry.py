@@ -21,6 +21,15 @@ def median(values: Doubles) -> float:
     return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
 
 
+def middle_means(rows: Floats, trimmed: int) -> Floats:
+    """In each column, the mean without the `trimmed` highest and as many lowest values. Sorts the columns in place.
+
+    NumPy sorts with vector instructions, which makes this several times as fast as `np.median`.
+    """
+    rows.sort(axis=0)
+    return np.asarray(rows[trimmed : len(rows) - trimmed].mean(axis=0), np.float32)
+
+
 def whole_updates(updates: Floats) -> Floats:
     """A new array with each worker's mean of its one or two parts."""
     rows = updates[:, 0] + updates[:, -1]

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedsieve_common.arrays import Doubles, Floats
 from fedsieve_common.config.detection import Detection
 from fedsieve_common.errors import ConfigError
 from fedsieve_server.detection.base import RobustRule
 from fedsieve_server.detection.evidence import examine
-from fedsieve_server.detection.geometry import MAD_TO_DEVIATION, geometric_shares
+from fedsieve_server.detection.geometry import MAD_TO_DEVIATION, geometric_shares, middle_means
 from fedsieve_server.detection.interface import Cohort, Screening
 from fedsieve_server.detection.sieve import Findings, sieve
 from fedsieve_server.detection.spectral import filtered_mean, top_direction
@@ -65,7 +64,7 @@ def bymi_scores(
         estimate = _geometric_median(first) if variant == "geom" else filtered_mean(first, second, trimmed)
         centre = estimate.astype(np.float64)
     if omega is None:
-        omega = 1 / _coordinate_scales((first + second) / 2)
+        omega = 1 / _coordinate_scales(first, second)
     weigh = np.multiply if omega.ndim == 1 else np.matmul
     return np.array([weigh(one - centre, omega) @ (other - centre) for one, other in zip(first, second, strict=True)])
 
@@ -83,9 +82,12 @@ def _geometric_median(rows: Floats) -> Floats:
     return geometric_shares(rows).astype(np.float32) @ rows
 
 
-def _coordinate_scales(rows: Floats) -> Doubles:
+def _coordinate_scales(first: Floats, second: Floats) -> Doubles:
     """Each coordinate's MAD. One on which most workers agree exactly takes the typical scale, so it is still tested."""
-    scales: NDArray[Any] = MAD_TO_DEVIATION * np.median(np.abs(rows - np.median(rows, axis=0)), axis=0)
+    around_median = (len(first) - 1) // 2
+    rows = first + second
+    rows -= middle_means(rows, around_median)
+    scales = MAD_TO_DEVIATION / 2 * middle_means(np.abs(rows, out=rows), around_median)
     varying = scales > 0
     return np.where(varying, scales, np.median(scales[varying]) if varying.any() else 1).astype(np.float64)
 

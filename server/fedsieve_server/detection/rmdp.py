@@ -18,13 +18,15 @@ _REFINING_LEVEL = 0.005
 class RmdpBh(RobustRule):
     def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         rows = whole_updates(cohort.updates)
-        noise = (cohort.updates[:, 0] - cohort.updates[:, 1]) * np.float32(0.5)
+        noise = cohort.updates[:, 0] - cohort.updates[:, 1]
+        noise *= 0.5
         workers, normal = len(rows), NormalDist()
-        scores = recentre(rows)[1]
+        distances = recentre(rows)[1]
         for _ in range(_CONCENTRATION_STEPS):
-            core = lowest(scores, workers // 2 + 1)
-            scores = _z_scores(rows, noise, core)
-        scores = _z_scores(rows, noise, core | (scores < normal.inv_cdf(1 - _REFINING_LEVEL)))
+            core = lowest(distances, workers // 2 + 1)
+            distances, scales = _standardised(rows, noise, core)
+        core |= _z_scores(distances, scales, noise[core]) < normal.inv_cdf(1 - _REFINING_LEVEL)
+        scores = _z_scores(*_standardised(rows, noise, core), noise[core])
         bars = np.array([normal.inv_cdf(1 - self.settings.fdr * rank / workers) for rank in range(1, workers + 1)])
         passed = np.flatnonzero(np.sort(scores)[::-1] >= bars)
         threshold = float(bars[passed[-1] if len(passed) else 0])
@@ -32,13 +34,20 @@ class RmdpBh(RobustRule):
         return sieve(cohort, Findings(scores, threshold, charges, distances=None))
 
 
-def _z_scores(rows: Floats, noise: Floats, core: Bools) -> Doubles:
-    """(d² − p) / √(2 tr R²), with d² scaled to the median p. The core's half-differences give the covariance."""
-    deviations = np.sqrt(np.square(noise[core]).mean(axis=0))
+def _standardised(rows: Floats, noise: Floats, core: Bools) -> tuple[Doubles, Floats]:
+    """Squared distances from the core's mean, and the factor by which each coordinate was scaled for them."""
+    deviations = np.sqrt(sum(np.square(noise[row]) for row in np.flatnonzero(core)) / np.float32(core.sum()))
     deviations[deviations == 0] = deviations.max() or 1
+    centre = (core / core.sum()).astype(np.float32) @ rows
     with np.errstate(over="ignore"):
-        distances = squares((rows - rows[core].mean(axis=0)) / deviations)
-    standard = noise[core] / deviations
-    size = rows.shape[1]
-    trace = max(float(np.mean(inner_products(standard, standard)[np.triu_indices(len(standard), 1)] ** 2)), size)
+        scales = 1 / deviations
+        # Row by row, so that no temporary is as large as the cohort.
+        return np.concatenate([squares(((row - centre) * scales)[None]) for row in rows]), scales
+
+
+def _z_scores(distances: Doubles, scales: Floats, noise: Floats) -> Doubles:
+    """(d² − p) / √(2 tr R²), with d² scaled to the median p. The core's `noise`, which is spoilt, gives R."""
+    noise *= scales
+    size = len(scales)
+    trace = max(float(np.mean(inner_products(noise, noise)[np.triu_indices(len(noise), 1)] ** 2)), size)
     return np.asarray((distances / (median(distances) or 1) - 1) * size / np.sqrt(2 * trace), np.float64)

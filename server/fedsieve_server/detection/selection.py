@@ -14,6 +14,9 @@ from fedsieve_server.detection.geometry import combine, inner_products, lowest, 
 from fedsieve_server.detection.interface import Cohort, Screening
 from fedsieve_server.detection.sieve import Findings, sieve
 
+# Running totals are summed afresh once they have fallen this far, or a wild worker would leave only rounding in them.
+_CANCELLATION = 1e4
+
 
 class _Selection(RobustRule):
     halves = False
@@ -71,10 +74,16 @@ class Faba(_Selection):
 
     def select(self, distances: Doubles, count: int) -> tuple[Doubles, Bools]:
         scores, left = np.zeros(len(distances)), np.ones(len(distances), bool)
+        totals, summed = distances.sum(axis=1), np.inf
         for turn in range(count + 1):
+            if summed > _CANCELLATION * totals[left].max():
+                totals = distances @ left
+                summed = totals[left].max()
             # The squared distance to the mean is the mean squared distance, less the variance.
-            means = distances[np.ix_(left, left)].mean(axis=1)
+            means = totals[left] / left.sum()
             scores[left] = means - means.mean() / 2
             if turn < count:
-                left[np.flatnonzero(left)[means.argmax()]] = False
+                farthest = np.flatnonzero(left)[means.argmax()]
+                left[farthest] = False
+                totals -= distances[farthest]
         return scores, ~left

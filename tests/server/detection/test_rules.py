@@ -129,3 +129,13 @@ def test_a_rule_that_needs_more_workers_is_refused(method, fewest):
     check_cohort_size(Detection(method=method), fewest)
     with pytest.raises(ConfigError, match=r"detection\.method.*bymi-pooled"):
         check_cohort_size(Detection(method=method), fewest - 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_faba_drops_whom_its_definition_does_among_attackers_of_every_size(seed):
+    updates = honest_halves(np.random.default_rng(seed), 30)[:, :1]
+    updates[:3] *= np.array([1e12, 1e6, 1e2], np.float32)[:, None, None]
+    rows, left = updates[:, 0].astype(float), list(range(30))
+    for _ in range(6):
+        left.pop(np.linalg.norm(rows[left] - rows[left].mean(0), axis=1).argmax())
+    assert sorted(set(range(30)) - set(left)) == flagged_rows(screen("faba", updates))
