@@ -79,7 +79,7 @@ class Screener:
 
     def screen(self, updates: Floats, pace: float = 1.0) -> Screening:
         rows = np.arange(len(updates))
-        cohort = Cohort(list(map(str, rows)), updates, np.ones(len(rows)), np.isin(rows, self._trusted), pace)
+        cohort = Cohort(updates, np.ones(len(rows)), np.isin(rows, self._trusted), pace)
         screening = self.rule.screen(cohort, self._memos)
         self._memos.append(screening.memo)
         return screening

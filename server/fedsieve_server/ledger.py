@@ -65,8 +65,16 @@ class Ledger:
         return rows
 
 
+def add_into(total: Row, row: Mapping[str, int]) -> None:
+    for kind in KINDS:
+        total[kind] += row.get(kind, 0)
+
+
 def add_rows(*rows: Mapping[str, int]) -> Row:
-    return {kind: sum(row.get(kind, 0) for row in rows) for kind in KINDS}
+    total = dict.fromkeys(KINDS, 0)
+    for row in rows:
+        add_into(total, row)
+    return total
 
 
 def totals(rows: Iterable[Mapping[str, int]], dense: int) -> Row:

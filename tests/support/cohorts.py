@@ -14,7 +14,7 @@ def honest_halves(generator, workers, size=200, bias=0.0):
 def cohort_of(updates, weights=None, trusted=()):
     rows = np.arange(len(updates))
     weights = np.ones(len(rows)) if weights is None else weights
-    return Cohort([f"worker-{row}" for row in rows], np.array(updates, np.float32), weights, np.isin(rows, trusted))
+    return Cohort(np.array(updates, np.float32), weights, np.isin(rows, trusted))
 
 
 def flagged_rows(screening):

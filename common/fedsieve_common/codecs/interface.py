@@ -83,8 +83,8 @@ class Codec(ABC):
         """The space inside which this part must be trained, if the scheme has one."""
         return None
 
-    def next_plan(self, accepted: Floats, key: RoundKey, gain: float = 1.0) -> bytes:
-        """The next round's `plan`, from this round's accepted coordinates (workers × parts × coordinates).
+    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float = 1.0) -> bytes:
+        """The next round's `plan`, from this round's accepted coordinates (for each worker, parts × coordinates).
 
         `gain` is how many times over the server optimizer will come to apply a step.
         """

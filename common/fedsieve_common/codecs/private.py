@@ -122,7 +122,7 @@ class PrivateSpaces(Codec):
     def add_step(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:
         self._downlink.add_step(payload, key, target, scale)
 
-    def next_plan(self, accepted: Floats, key: RoundKey, gain: float = 1.0) -> bytes:
+    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float = 1.0) -> bytes:
         # The uploads' own noise can drown all agreement, and is just what the warning is about.
         before = rate.Plan.from_bytes(key.plan).energy
         return rate.Plan(0, rate.recent_energy(accepted, gain, before, only_agreed=False)).to_bytes()

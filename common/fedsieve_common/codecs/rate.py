@@ -7,6 +7,7 @@ that small. Adam's do not, and then the noise swamps the weights.
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,11 +56,11 @@ def warning(disturbance: float) -> str:
     return mend if disturbance > TOLERATED else ""
 
 
-def recent_energy(accepted: Floats, gain: float, before: float, only_agreed: bool) -> float:
+def recent_energy(accepted: Sequence[Floats], gain: float, before: float, only_agreed: bool) -> float:
     """With `only_agreed`, a step on which the workers do not agree counts as zero: it holds nothing to protect."""
-    workers, parts, width = accepted.shape
-    if not workers:
+    if not (workers := len(accepted)):
         return before
+    parts, width = accepted[0].shape
     total = np.zeros(width)
     own = 0.0
     for halves in accepted:

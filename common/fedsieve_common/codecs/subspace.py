@@ -86,9 +86,9 @@ class Subspace(Codec):
         scaled = step if scale == 1 else np.float32(scale) * step
         add_expansion(scaled, derive_seed(key.seed, "subspace"), self._checked(target))
 
-    def next_plan(self, accepted: Floats, key: RoundKey, gain: float = 1.0) -> bytes:
+    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float = 1.0) -> bytes:
         energy = rate.recent_energy(accepted, gain, rate.Plan.from_bytes(key.plan).energy, only_agreed=True)
-        rows = accepted.shape[0] * accepted.shape[1]
+        rows = sum(map(len, accepted))
         doublings = 0
         for layout, wider in zip(self._layouts, self._layouts[1:], strict=False):
             allowed = rate.SOUGHT if doublings else rate.TOLERATED

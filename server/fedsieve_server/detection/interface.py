@@ -12,7 +12,6 @@ from fedsieve_common.verdict import Verdict
 class Cohort:
     """The valid updates of one round, a row a worker, in the order of their site indices."""
 
-    names: Sequence[str]
     updates: Floats  # workers × parts × coordinates; a worker's update is the mean of its parts
     weights: Doubles  # set by the operator, positive
     trusted: Bools

@@ -86,7 +86,7 @@ class Detector:
             raise ConfigError("weights should all be above 0")
         if any(isinstance(row, bool | np.bool_) or row not in rows for row in trusted):
             raise ConfigError(f"trusted should list row indices from 0 to {len(rows) - 1}")
-        cohort = Cohort(list(map(str, rows)), halves, weights, np.isin(rows, list(trusted)))
+        cohort = Cohort(halves, weights, np.isin(rows, list(trusted)))
         screening = self._rule.screen(cohort, list(self._memos))
         self._memos.append(screening.memo)
         flagged = np.flatnonzero([verdict.outcome == "flagged" for verdict in screening.verdicts])

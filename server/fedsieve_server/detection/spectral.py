@@ -84,7 +84,7 @@ def _top_axis(gram: Operator, weigh: Operator, size: int) -> Doubles:
         for _ in range(2):  # the second pass takes out what rounding left of the first
             vector = vector - (positions[:step] @ vector) @ basis[:step]
         image = gram(vector)
-        length = np.sqrt(max(vector @ image, 0))
+        length = np.sqrt(max(float(vector @ image), 0))
         exhausted = step == len(basis) or length <= _PRECISION * np.abs(projected[:step, :step]).max(initial=0)
         if step and (exhausted or step % _STEPS_BETWEEN_CHECKS == 0):
             values, vectors = np.linalg.eigh(projected[:step, :step])

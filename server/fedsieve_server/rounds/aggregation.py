@@ -1,34 +1,33 @@
 """From a round's valid uploads to one step, and from the sites' own metrics to the run's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
+from itertools import compress
 from statistics import median_low
 
 import numpy as np
 
 from fedsieve_common.codecs.interface import Share
 from fedsieve_common.config.schema import Config
-from fedsieve_common.messages import Job, Step
+from fedsieve_common.messages import Step
 from fedsieve_common.model.buffers import median_change
 from fedsieve_common.model.replica import Replica
 from fedsieve_server.detection.interface import Cohort, Screening
+from fedsieve_server.rounds.collector import Harvest
 from fedsieve_server.rounds.validation import Upload
 
 
-def as_cohort(uploads: Mapping[str, Upload], config: Config, round_number: int) -> Cohort:
-    updates = np.array([upload.parts for upload in uploads.values()], np.float32)
-    for upload in uploads.values():
-        upload.parts.clear()  # one copy is enough: uncompressed, these are models
+def as_cohort(harvest: Harvest, config: Config) -> Cohort:
     return Cohort(
-        names=list(uploads),
-        updates=updates,
-        weights=np.array([config.weights.get(name, 1.0) for name in uploads]),
-        trusted=np.array([name in config.detection.trusted for name in uploads]),
-        pace=config.training.pace(round_number, config.rounds),
+        updates=harvest.updates,
+        weights=np.array([config.weights.get(name, 1.0) for name in harvest.uploads]),
+        trusted=np.array([name in config.detection.trusted for name in harvest.uploads]),
+        pace=config.training.pace(harvest.job.round, config.rounds),
     )
 
 
-def make_step(replica: Replica, job: Job, uploads: Sequence[Upload], cohort: Cohort, screening: Screening) -> Step:
-    accepted = np.array([verdict.outcome != "flagged" for verdict in screening.verdicts])
+def make_step(replica: Replica, harvest: Harvest, screening: Screening) -> Step:
+    job, uploads = harvest.job, harvest.uploads.values()
+    accepted = [verdict.outcome != "flagged" for verdict in screening.verdicts]
     shares = None
     if screening.coefficients is not None:
         shares = [
@@ -37,9 +36,9 @@ def make_step(replica: Replica, job: Job, uploads: Sequence[Upload], cohort: Coh
             for part, payload in enumerate(upload.update.parts)
             if coefficient
         ]
-    changes = [upload.buffers for upload, kept in zip(uploads, accepted, strict=True) if kept]
+    changes = [upload.buffers for upload in compress(uploads, accepted)]
     has_buffers = changes and any(upload.update.buffers for upload in uploads)
-    updates = cohort.updates if accepted.all() else cohort.updates[accepted]
+    updates = list(compress(harvest.updates, accepted))
     return Step(
         round=job.round,
         seed=job.key.seed,

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from fedsieve_common.arrays import Floats
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import PayloadError, RunError
 from fedsieve_common.messages import Job, Update
@@ -13,6 +14,7 @@ from fedsieve_common.text import counted, name_list, printable
 from fedsieve_server.rounds.cohort import Selection
 from fedsieve_server.rounds.fleet import Fleet, Refusal, Reply
 from fedsieve_server.rounds.quorum import Standing, decide
+from fedsieve_server.rounds.stacking import UpdateStack
 from fedsieve_server.rounds.validation import Upload, size_limit, validate
 from fedsieve_server.rounds.waiting import WaitNotice
 from fedsieve_server.store.history import RefusalRecord
@@ -28,6 +30,7 @@ class Harvest:
     job: Job  # the cohort's; each worker's has a seed of its own
     asked: dict[str, tuple[int, Job]] = field(default_factory=dict)
     uploads: dict[str, Upload] = field(default_factory=dict)
+    updates: Floats = field(init=False)  # a row for each of `uploads`, once the round has closed
     failures: dict[str, str] = field(default_factory=dict)
     refusals: list[RefusalRecord] = field(default_factory=list)
 
@@ -48,6 +51,7 @@ class Collector:
         self._clock = clock
         self._selection = Selection(config.seed)
         self._refusals: dict[tuple[str, str], RefusalRecord] = {}
+        self._stack = UpdateStack()
         self._begun = False
 
     async def muster(self, round_number: int) -> list[str]:
@@ -75,6 +79,7 @@ class Collector:
     async def collect(self, cohort: list[str], job: Job) -> Harvest:
         harvest, fleet = Harvest(job), self._fleet
         opened, quorum_took = self._clock(), None
+        self._stack.clear()
         self._ask(harvest, cohort)
         while True:
             elapsed, working = self._clock() - opened, fleet.working()
@@ -102,6 +107,7 @@ class Collector:
         self.notice.clear()
         self._selection.note(job.round, harvest.uploads, working)
         harvest.uploads = dict(sorted(harvest.uploads.items(), key=lambda item: item[1].site))
+        harvest.updates = self._stack.take([upload.site for upload in harvest.uploads.values()])
         harvest.refusals, self._refusals = list(self._refusals.values()), {}
         return harvest
 
@@ -110,6 +116,7 @@ class Collector:
         for name, site in [(name, idle[name]) for name in names]:
             job = replace(harvest.job, seed=job_seed(self._config.seed, harvest.job.round, site))
             harvest.asked[name] = site, job
+            self._stack.reserve(site)
             self._fleet.assign(name, job, size_limit(self._replica, job))
 
     def _take(self, reply: Reply, harvest: Harvest | None) -> None:
@@ -120,7 +127,8 @@ class Collector:
                 content = Refusal("late", f"round {content.round} was no longer open to it")
             else:
                 try:
-                    harvest.uploads[name] = validate(self._replica, *harvest.asked[name], content)
+                    harvest.uploads[name], parts = validate(self._replica, *harvest.asked[name], content)
+                    self._stack.put(harvest.uploads[name].site, parts)
                     return
                 except PayloadError as error:
                     content = Refusal("malformed", str(error))

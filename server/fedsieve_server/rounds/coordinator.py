@@ -97,18 +97,15 @@ class Coordinator:
 
     def _settle(self, harvest: Harvest, meter: Mapping[str, Traffic], counted: Counted) -> RoundRecord:
         """Screens, aggregates, applies, evaluates and commits."""
-        uploads = list(harvest.uploads.values())
-        cohort = as_cohort(harvest.uploads, self.config, harvest.job.round)
-        screening = self._rule.screen(cohort, tuple(self.store.memos))
+        screening = self._rule.screen(as_cohort(harvest, self.config), tuple(self.store.memos))
         self._recorder.lap("screen")
         try:
-            step = make_step(self.replica, harvest.job, uploads, cohort, screening)
-            step = self._apply(step)
+            step = self._apply(make_step(self.replica, harvest, screening))
         except PayloadError as error:
             raise self._diverged(harvest.job.round, str(error)) from None
         self._recorder.lap("aggregate")
         if self._sites_evaluate:
-            verdicts = zip(uploads, screening.verdicts, strict=True)
+            verdicts = zip(harvest.uploads.values(), screening.verdicts, strict=True)
             metrics = median_metrics(upload for upload, verdict in verdicts if verdict.outcome != "flagged")
         else:
             metrics = self.model.evaluate() if self._is_evaluated(step.round) else {}

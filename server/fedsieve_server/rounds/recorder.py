@@ -75,7 +75,7 @@ class Recorder:
         record, closing = self.tally.last, self._ledger.settle(meter)
         if record is None or not (closing or self.final_metrics):
             return None
-        self.tally.add_traffic(closing)
+        self.tally.add_traffic(closing, totals(closing.values(), dense=0))
         for name, row in closing.items():
             record["ledger"][name] = add_rows(record["ledger"].get(name, {}), row)
         record["bytes"] = totals(record["ledger"].values(), record["bytes"]["dense"])

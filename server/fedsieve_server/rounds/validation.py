@@ -16,7 +16,6 @@ class Upload:
     site: int
     job: Job
     update: Update
-    parts: list[Floats]
     buffers: BufferChange
 
 
@@ -26,8 +25,8 @@ def size_limit(replica: Replica, job: Job) -> int:
     )
 
 
-def validate(replica: Replica, site: int, job: Job, update: Update) -> Upload:
-    """Raises `PayloadError`."""
+def validate(replica: Replica, site: int, job: Job, update: Update) -> tuple[Upload, list[Floats]]:
+    """With its decoded parts. Raises `PayloadError`."""
     if len(update.parts) != job.parts:
         raise PayloadError(f"it has {len(update.parts)} parts, not {job.parts}")
     if len(update.metrics) > MAX_METRICS:
@@ -36,4 +35,4 @@ def validate(replica: Replica, site: int, job: Job, update: Update) -> Upload:
         if len(name) > MAX_METRIC_NAME or not name.isprintable() or not math.isfinite(value):
             raise PayloadError("a metric is not finite, or its name is not a short line of text")
     parts = [replica.codec.decode(payload, job.upload_key(part)) for part, payload in enumerate(update.parts)]
-    return Upload(site, job, update, parts, replica.buffer_codec.decode(update.buffers))
+    return Upload(site, job, update, replica.buffer_codec.decode(update.buffers)), parts

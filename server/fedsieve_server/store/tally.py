@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedsieve_server.ledger import Row, add_rows, totals
+from fedsieve_server.ledger import Row, add_into, add_rows, totals
 from fedsieve_server.store.history import FORMAT, RoundRecord
 
 # One false flag names nobody: a worker is named for being flagged in this share of its rounds, and more than once.
@@ -35,7 +35,7 @@ class WorkerTally:
             "refused": self.refused,
             "refusal_reason": self.refusal_reason,
             "missed": self.missed,
-            "bytes": self.traffic,
+            "bytes": dict(self.traffic),
         }
 
 
@@ -76,13 +76,12 @@ class Tally:
             worker.refusal_reason = f"{refusal['kind']}: {refusal['reason']}"
         for name in record["missing"]:
             self._worker(name).missed += 1
-        self.add_traffic(record["ledger"], record["bytes"]["dense"])
+        self.add_traffic(record["ledger"], record["bytes"])
 
-    def add_traffic(self, ledger: dict[str, Row], dense: int = 0) -> None:
+    def add_traffic(self, ledger: dict[str, Row], total: Row) -> None:
         for name, row in ledger.items():
-            worker = self._worker(name)
-            worker.traffic = add_rows(worker.traffic, row)
-        self.bytes = totals([self.bytes, *ledger.values()], self.bytes["dense"] + dense)
+            add_into(self._worker(name).traffic, row)
+        self.bytes = totals([self.bytes, total], self.bytes["dense"] + total["dense"])
 
     def summary(self) -> dict[str, Any]:
         return {
