@@ -63,7 +63,7 @@ class Gate:
             await self._refuse(context, Code.UNAVAILABLE, f"the stream of {name} needs a connection of its own")
         if earlier:
             earlier.end(Ending(Code.ABORTED, "it has connected again"))
-        session = Session(name, context, self.supply, allowance, self.fleet.report)
+        session = Session(name, context, self.supply, allowance, self.fleet.assignments, self.fleet.report)
         connection = Connection(name, session.traffic, link)
         self._holders[session] = credential, instance
         self.accounts.open(connection)

@@ -30,6 +30,7 @@ class RemoteFleet:
 
     def __init__(self, coordinator: Coordinator, roster: Roster, accounts: Accounts) -> None:
         self.sessions: dict[str, Session] = {}
+        self.assignments: dict[str, Assignment] = {}  # unanswered jobs of the open round; they outlive a connection
         self.lost: dict[str, str] = {}
         self.closing = False
         self.closed = False
@@ -37,7 +38,6 @@ class RemoteFleet:
         self._roster = roster
         self._accounts = accounts
         self._sites: dict[str, int] = {}
-        self._open: dict[str, Assignment] = {}
         self._replies: list[Reply] = []
         self._changed = asyncio.Event()
         self._farewell: str | None = None
@@ -47,7 +47,6 @@ class RemoteFleet:
     def add(self, session: Session, site: int) -> None:
         self.sessions[session.name], self._sites[session.name] = session, site
         self._not_told.add(session.name)
-        session.assign(self._open.get(session.name))
         if self._farewell is not None:
             session.finish(self._farewell)
 
@@ -66,10 +65,8 @@ class RemoteFleet:
             session = self.sessions.get(name)
             if self._roster.is_local and session and session.inbox.said_last_words and isinstance(content, Refusal):
                 self.lost[name] = printable(content.reason)
-            if name in self._open and content.round == self._open[name].job.round:
-                del self._open[name]
-                if session:
-                    session.assign(None)
+            if name in self.assignments and content.round == self.assignments[name].job.round:
+                del self.assignments[name]
         self._changed.set()
 
     def give_up_on(self, worker: str, cause: str) -> None:
@@ -86,11 +83,11 @@ class RemoteFleet:
         return [name for name in waited_for if name not in self.sessions] + [f"{name} (loading)" for name in loading]
 
     def working(self) -> Collection[str]:
-        return self._open.keys() & self.sessions.keys()
+        return self.assignments.keys() & self.sessions.keys()
 
     def assign(self, worker: str, job: Job, size_limit: int) -> None:
-        self._open[worker] = Assignment(job, size_limit)
-        self.sessions[worker].assign(self._open[worker])
+        self.assignments[worker] = Assignment(job, size_limit)
+        self.sessions[worker].wake()
 
     async def receive(self, timeout: float) -> list[Reply]:
         if timeout and not self._changed.is_set():
@@ -102,9 +99,7 @@ class RemoteFleet:
         return replies
 
     def broadcast(self, workers: Collection[str]) -> None:
-        for name in self._open.keys() & self.sessions.keys():
-            self.sessions[name].assign(None)
-        self._open.clear()
+        self.assignments.clear()
         for name in self.sessions.keys() & workers:
             self.sessions[name].bring_up_to_date()
 

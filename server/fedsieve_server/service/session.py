@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -40,11 +40,11 @@ class Session:
         context: grpc.aio.ServicerContext[Any, Any],
         supply: Supply,
         allowance: Allowance,
+        assignments: Mapping[str, Assignment],
         report: Callable[[Reply | None], None],
     ) -> None:
         self.name = name
         self.traffic = Traffic()
-        self.assignment: Assignment | None = None
         self.caught_up = False
         self.dismissed = False
         self.wants_model = False
@@ -52,6 +52,7 @@ class Session:
         self._context = context
         self._supply = supply
         self._allowance = allowance
+        self._assignments = assignments
         self._report = report
         self._ready: pb.Ready | None = None
         self._holding: Holding | None = None
@@ -62,12 +63,10 @@ class Session:
 
     @property
     def idle(self) -> bool:
-        return self.caught_up and self.assignment is None and self.inbox.expected is None
+        return self.caught_up and self.name not in self._assignments and self.inbox.expected is None
 
-    def assign(self, assignment: Assignment | None) -> None:
-        self.assignment = assignment
-        if assignment:
-            self._wake.set()
+    def wake(self) -> None:
+        self._wake.set()
 
     def bring_up_to_date(self) -> None:
         self._wants_update = True
@@ -132,7 +131,7 @@ class Session:
             self._ready, self.wants_model = None, ready.wants_model
             self._holding = await self._supply.admit(ready, self._send)
             self._wants_update = True
-        job_due = self.assignment is not None and self.inbox.expected is None
+        job_due = self.name in self._assignments and self.inbox.expected is None
         if self._holding and (self._wants_update or job_due or (self._finish and self.wants_model)):
             self._wants_update = False
             self._holding = await self._supply.catch_up(self._holding, self._send)
@@ -142,8 +141,8 @@ class Session:
         if self._finish and not self.dismissed and (self._holding or not self.wants_model):
             self.dismissed = True
             await self._send(Message(pb.Frame(finish=self._finish)))
-        elif self.assignment and self.caught_up and self._holding and self.inbox.expected is None:
-            job, size_limit = self.assignment
+        elif self.name in self._assignments and self.caught_up and self._holding and self.inbox.expected is None:
+            job, size_limit = self._assignments[self.name]
             if self._holding.round == job.round - 1:
                 self.inbox.expected = Expectation(job.round, size_limit)
                 await self._send(job_message(job))
