@@ -4,10 +4,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import nn
 
-from fedsieve.tasks.classification import Labelled, classification_task
+from fedsieve.tasks.classification import Labelled, classification_task, small_cnn
 from fedsieve_common.arrays import Octets
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import TaskError
@@ -25,19 +24,7 @@ def build(settings: WorkerSettings, path: Path | None) -> Task:
 
 def _model() -> nn.Module:
     """136,874 parameters."""
-    model = nn.Sequential(
-        nn.Conv2d(3, 16, 3, padding=1),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3, padding=1),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(32 * 8 * 8, 64),
-        nn.ReLU(),
-        nn.Linear(64, _CLASSES),
-    )
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return small_cnn(channels=3, side=32, hidden=64, classes=_CLASSES)
 
 
 def _load(path: Path, training: bool) -> Labelled:

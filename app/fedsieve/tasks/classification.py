@@ -18,6 +18,24 @@ from fedsieve_common.task import Site, Task
 Labelled = tuple[NDArray[Any], NDArray[Any]]
 
 
+def small_cnn(channels: int, side: int, hidden: int, classes: int) -> nn.Module:
+    """Pooling before the ReLU gives the same numbers for a quarter of the work."""
+    model = nn.Sequential(
+        nn.Conv2d(channels, 16, 3, padding=1),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * (side // 4) ** 2, hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, classes),
+    )
+    # Pooling on a CPU is several times faster in this order.
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
 def classification_task(
     settings: WorkerSettings,
     model: Callable[[], nn.Module],

@@ -3,10 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
-from fedsieve.tasks.classification import classification_task
+from fedsieve.tasks.classification import classification_task, small_cnn
 from fedsieve.tasks.fashion_mnist_files import load
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.task import Task
@@ -26,21 +25,8 @@ def mlp() -> nn.Module:
 
 
 def cnn() -> nn.Module:
-    """206,922 parameters. Pooling before the ReLU gives the same numbers for a quarter of the work."""
-    model = nn.Sequential(
-        nn.Conv2d(1, 16, 3, padding=1),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3, padding=1),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(32 * 7 * 7, 128),
-        nn.ReLU(),
-        nn.Linear(128, 10),
-    )
-    # Pooling on a CPU is several times faster in this order.
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    """206,922 parameters."""
+    return small_cnn(channels=1, side=28, hidden=128, classes=10)
 
 
 def _standardised(pixels: Tensor) -> Tensor:
