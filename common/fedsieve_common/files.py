@@ -1,6 +1,7 @@
 """Reading files that people type, and writing files that must survive a crash."""
 
 import os
+import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,9 +24,12 @@ def read_typed_file(path: Path, kind: str, limit: int) -> str:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """Yields an empty draft to fill. After a crash or an error, `path` is whole: either the old file or the draft."""
-    draft = path.with_name(f".{path.name}.draft")
+def replacing(path: Path, mode: int = 0o666, *, contested: bool = False) -> Iterator[Path]:
+    """Yields an empty draft to fill. After a crash or an error, `path` is whole: either the old file or the draft.
+
+    The next write clears away a draft that a crash left, unless other writers make the file `contested`.
+    """
+    draft = path.with_name(f".{path.name}{'.' + secrets.token_hex(4) if contested else ''}.draft")
     draft.unlink(missing_ok=True)
     try:
         draft.touch(mode, exist_ok=False)

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fedsieve.report.digest import dense_by_worker
-from fedsieve.report.page import run_names
-from fedsieve_common.files import replacing
+from fedsieve.report.page import publishing, run_names
 from fedsieve_common.text import printable
 from fedsieve_server.ledger import KINDS
 from fedsieve_server.store.folder import RunFolder
@@ -21,11 +20,7 @@ _NO_TRAFFIC = dict.fromkeys(KINDS, 0)
 
 
 def write_ledger(folders: Sequence[RunFolder], path: Path) -> None:
-    with (
-        RunFolder(path.parent).writing(),
-        replacing(path) as draft,
-        draft.open("w", encoding="utf-8", newline="") as file,
-    ):
+    with publishing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(COLUMNS)
         for name, folder in zip(run_names(folders), folders, strict=True):

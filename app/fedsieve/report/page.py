@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -16,7 +17,8 @@ from jinja2 import Environment, StrictUndefined, Template
 
 from fedsieve.report.digest import Digest
 from fedsieve.summary import read_summary
-from fedsieve_common.files import write_durably
+from fedsieve_common.errors import StoreError
+from fedsieve_common.files import replacing
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import read_history
 from fedsieve_server.store.manifest import Manifest
@@ -46,8 +48,18 @@ def write_page(runs: Sequence[tuple[RunFolder, Digest]], path: Path) -> None:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    with RunFolder(path.parent).writing():
-        write_durably(path, [page.encode(errors="replace")])
+    with publishing(path) as draft:
+        draft.write_bytes(page.encode(errors="replace"))
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """A coordinator and any number of `report` commands may write the same file at once."""
+    try:
+        with replacing(path, contested=True) as draft:
+            yield draft
+    except OSError as error:
+        raise StoreError(f"Cannot write {path}: {error.strerror or error}") from None
 
 
 def run_names(folders: Sequence[RunFolder]) -> list[str]:

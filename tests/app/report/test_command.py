@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from fedsieve.cli.reporting import report
+from fedsieve.report.page import publishing
 from fedsieve_common.errors import FedsieveError
 from fedsieve_server.ledger import KINDS
 from tests.app.report.histories import make_folder, make_history, make_record
@@ -81,6 +82,16 @@ def test_bad_arguments_are_named_and_destroy_nothing(tmp_path, monkeypatch, runs
 def test_rounds_that_are_no_range_are_refused(tmp_path, rounds):
     with pytest.raises(FedsieveError, match="as in 1200-1250"):
         report([make_folder(tmp_path / "run", []).path], rounds=rounds)
+
+
+def test_reports_written_at_once_do_not_get_in_each_others_way(tmp_path):
+    folder = make_folder(tmp_path / "run", make_history(workers=2, rounds=2))
+    with publishing(folder.report) as draft:
+        draft.write_text("the coordinator's")
+        report([folder.path])
+        assert "<html" in folder.report.read_text()
+    assert folder.report.read_text() == "the coordinator's"
+    assert not list(folder.path.glob(".*"))
 
 
 def test_a_damaged_history_keeps_the_old_report(tmp_path):
