@@ -32,7 +32,9 @@ def middle_means(rows: Floats, trimmed: int) -> Floats:
 
 def whole_updates(updates: Floats) -> Floats:
     """A new array with each worker's mean of its one or two parts."""
-    rows = updates[:, 0] + updates[:, -1]
+    if updates.shape[1] == 1:
+        return updates[:, 0].copy()
+    rows = updates[:, 0] + updates[:, 1]
     rows *= 0.5
     return rows
 

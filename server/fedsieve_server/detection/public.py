@@ -53,8 +53,8 @@ def bymi(
     settings = _settings(fdr=fdr, assumed_share=assumed_share)
     if variant not in get_args(Variant):
         raise ConfigError(f"variant = {variant!r} should be one of {', '.join(get_args(Variant))}")
-    halves, shape = _halves(first, second)
-    workers, _, size = halves.shape
+    first, second, shape = _halves(first, second)
+    workers, size = first.shape
     if workers < (fewest := fewest_workers(settings.fdr)):
         raise ConfigError(
             f"The published test cannot flag anyone among fewer than 1 / fdr = {fewest} workers, "
@@ -65,7 +65,7 @@ def bymi(
     if omega is not None:
         omega = _shaped(omega, "omega", [shape, (size,), (size, size)])
         omega = omega.reshape(size) if omega.size == size else omega
-    scores = bymi_scores(halves[:, 0], halves[:, 1], variant, settings.assumed_share, center, omega)
+    scores = bymi_scores(first, second, variant, settings.assumed_share, center, omega)
     threshold = bymi_threshold(scores, settings.fdr)
     return BymiResult(np.flatnonzero(scores >= (np.inf if threshold is None else threshold)), scores, threshold)
 
@@ -79,14 +79,14 @@ class Detector:
 
     def screen(self, first: Any, second: Any, *, weights: Any = None, trusted: Sequence[int] = ()) -> DetectorResult:
         """A row a worker, as for `bymi`; the workers may differ between rounds. `trusted` rows are never dropped."""
-        halves, shape = _halves(first, second)
-        rows = np.arange(len(halves))
+        first, second, shape = _halves(first, second)
+        rows = np.arange(len(first))
         weights = np.ones(len(rows)) if weights is None else _shaped(weights, "weights", [rows.shape])
         if not (weights > 0).all():
             raise ConfigError("weights should all be above 0")
         if any(isinstance(row, bool | np.bool_) or row not in rows for row in trusted):
             raise ConfigError(f"trusted should list row indices from 0 to {len(rows) - 1}")
-        cohort = Cohort(halves, weights, np.isin(rows, list(trusted)))
+        cohort = Cohort(np.stack([first, second], axis=1), weights, np.isin(rows, list(trusted)))
         screening = self._rule.screen(cohort, list(self._memos))
         self._memos.append(screening.memo)
         flagged = np.flatnonzero([verdict.outcome == "flagged" for verdict in screening.verdicts])
@@ -125,8 +125,8 @@ def _shaped(values: Any, name: str, shapes: Sequence[tuple[int, ...]]) -> Double
     return array
 
 
-def _halves(first: Any, second: Any) -> tuple[Floats, tuple[int, ...]]:
-    """Workers × 2 × coordinates, and the shape of one row."""
+def _halves(first: Any, second: Any) -> tuple[Floats, Floats, tuple[int, ...]]:
+    """Each as workers × coordinates, and the shape of one row."""
     arrays = {"first": _array(first, "first"), "second": _array(second, "second")}
     shape, other = (array.shape for array in arrays.values())
     if shape != other or len(shape) < 2 or 0 in shape:
@@ -139,4 +139,4 @@ def _halves(first: Any, second: Any) -> tuple[Floats, tuple[int, ...]]:
                 f"rows {np.flatnonzero(~sound)[:10].tolist()} of {name} are not finite, or exceed {_LARGEST:.0e}; "
                 f"leave those workers out"
             )
-    return np.stack(flat, axis=1, dtype=np.float32), shape[1:]
+    return np.ascontiguousarray(flat[0], np.float32), np.ascontiguousarray(flat[1], np.float32), shape[1:]
