@@ -107,7 +107,7 @@ class Collector:
         self.notice.clear()
         self._selection.note(job.round, harvest.uploads, working)
         harvest.uploads = dict(sorted(harvest.uploads.items(), key=lambda item: item[1].site))
-        harvest.updates = self._stack.take([upload.site for upload in harvest.uploads.values()])
+        harvest.updates = self._stack.take(harvest.uploads)
         harvest.refusals, self._refusals = list(self._refusals.values()), {}
         return harvest
 
@@ -116,7 +116,7 @@ class Collector:
         for name, site in [(name, idle[name]) for name in names]:
             job = replace(harvest.job, seed=job_seed(self._config.seed, harvest.job.round, site))
             harvest.asked[name] = site, job
-            self._stack.reserve(site)
+            self._stack.reserve(name)
             self._fleet.assign(name, job, size_limit(self._replica, job))
 
     def _take(self, reply: Reply, harvest: Harvest | None) -> None:
@@ -128,7 +128,7 @@ class Collector:
             else:
                 try:
                     harvest.uploads[name], parts = validate(self._replica, *harvest.asked[name], content)
-                    self._stack.put(harvest.uploads[name].site, parts)
+                    self._stack.put(name, parts)
                     return
                 except PayloadError as error:
                     content = Refusal("malformed", str(error))
