@@ -75,10 +75,8 @@ class Nursery:
         assert self._process.stdout
         alive = set(range(count))
         for line in self._process.stdout:
-            index, code = map(int, line.split())
-            alive.discard(index)
-            on_exit(
-                index, f"its process was killed by signal {-code}" if code < 0 else f"its process exited with {code}"
-            )
+            number, cause = line.decode().rstrip().split(" ", 1)
+            alive.discard(int(number))
+            on_exit(int(number), cause)
         for index in alive:
             on_exit(index, "its launcher ended")

@@ -1,7 +1,6 @@
 """The gRPC server around a coordinator."""
 
 import asyncio
-import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,6 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.wire.address import Address
+from fedsieve_common.wire.descriptors import allow_many_descriptors
 from fedsieve_common.wire.options import METHOD, SERVICE, Options, connection_options, prepare_grpc
 from fedsieve_server.rounds.coordinator import Coordinator
 from fedsieve_server.service.accounts import Accounts
@@ -39,7 +39,7 @@ async def serving(coordinator: Coordinator) -> AsyncIterator[Service]:
     config, folder = coordinator.config, coordinator.store.folder
     roster = Roster(folder)
     prepare_grpc()
-    _allow_many_descriptors()
+    allow_many_descriptors()
     server = grpc.aio.server(options=_server_options(config))
     listening = _bind(server, Address.parse(config.network.listen), roster)
     sockets = SocketTable(listening.port, config.workers + SPARE_CONNECTIONS)
@@ -93,12 +93,3 @@ def _server_options(config: Config) -> Options:
         ("grpc.max_connection_idle_ms", int(STRANGER_SECONDS * 1000)),
         ("grpc.max_allowed_incoming_connections", 2 * config.workers + 8 * SPARE_CONNECTIONS),
     ]
-
-
-def _allow_many_descriptors() -> None:
-    """A worker takes two, and the usual soft limit is 1,024."""
-    if sys.platform == "linux":
-        import resource
-
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

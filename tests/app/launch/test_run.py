@@ -1,9 +1,11 @@
 """`demo` and `run`: real processes on this machine."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -74,6 +76,23 @@ def test_the_run_outlives_a_killed_worker_but_not_its_quorum(shell):
     second.kill()
     assert "its process was killed by signal 9" in command.fails()
     assert summary(shell.out)["status"] == "failed"
+
+
+def limit_descriptors(soft, hard=None):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard or resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+
+def test_more_workers_than_the_soft_limit_on_descriptors_allows_all_take_part(shell):
+    shell.configure(rounds=1, workers=24)
+    shell.start("run", prepare=partial(limit_descriptors, 40)).succeeds()
+    assert len(history(shell.out)[0]["workers"]) == 24
+
+
+def test_processes_that_cannot_start_end_the_run_with_the_cause(shell):
+    shell.configure(rounds=1, workers=200)
+    command = shell.start("run", prepare=partial(limit_descriptors, 80, 80))
+    assert command.wait() == 1
+    assert "Too many open files); ask for fewer with --processes" in command.output
 
 
 def test_a_bad_config_is_refused_before_anything_is_written(shell):
