@@ -46,8 +46,8 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare -r)
 bench: $(VENV)/.dev $(PEERS)/.peers
 	PEER_PYTHON=$(PEERS)/bin/python $(AS_ROOT) $(BIN)/python -m benchmarks $(ONLY)
 
-$(PEERS)/.peers: $(PEERS)/.torch benchmarks/peers.txt
-	$(PEERS)/bin/python -m pip install -q '$(TORCH)' -r benchmarks/peers.txt
+$(PEERS)/.peers: $(PEERS)/.torch benchmarks/peers/requirements.txt
+	$(PEERS)/bin/python -m pip install -q '$(TORCH)' -r benchmarks/peers/requirements.txt
 	touch $@
 
 -include docker/rules.mk

@@ -1,23 +1,51 @@
-"""Runs the benchmarks behind docs/benchmarks.md, or those named, and writes their tables there."""
+"""Runs the benchmarks that are named, or else all that measure speed, and writes their tables into the docs."""
 
+import os
 import subprocess
 import sys
 
-MODULES = {
-    "overhead": "benchmarks.flower.overhead",
-    "training": "benchmarks.flower.training",
-    "start-up": "benchmarks.flower.start_up",
-    "headline": "benchmarks.system.headline",
-    "kernels": "benchmarks.system.kernels",
-    "growth": "benchmarks.system.growth",
-    "features": "benchmarks.system.features",
-    "scale": "benchmarks.system.scale",
-    "interfaces": "benchmarks.system.interfaces",
+SPEED = {
+    "overhead": "flower.overhead:main",
+    "training": "flower.training:main",
+    "start-up": "flower.start_up:main",
+    "simulate": "flower.simulation:main",
+    "rules": "flower.rules:main",
+    "compress": "compression.quantizers:speeds",
+    "schemes": "compression.schemes:main",
+    "screening": "detection.speed:main",
+    "kernels": "system.kernels:main",
+    "growth": "system.growth:main",
+    "commands": "system.commands:main",
+    "report": "system.report:main",
+    "scale": "system.scale:main",
+    "hosts": "system.simulation:main",
+    "interfaces": "system.interfaces:main",
 }
+# These need no quiet machine, and resume where they were stopped.
+STUDIES = {
+    "headline": "system.headline:main",
+    "error": "compression.quantizers:errors",
+    "accuracy": "compression.accuracy:main",
+    "konecny": "compression.paper:main",
+    "screened-schemes": "compression.screening:main",
+    "rates": "detection.rates:main",
+    "long-runs": "detection.long_runs:main",
+    "calibration": "detection.calibration:main",
+    "bymi-paper": "detection.paper:main",
+    "attacks": "detection.accuracy:main",
+    "baselines": "detection.accuracy:baselines",
+    "skewed": "detection.accuracy:skewed",
+}
+# The others start whole federations, whose processes choose their own threads.
+ON_ONE_CORE = ("compression.", "detection.", "flower.rules", "system.kernels")
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - MODULES.keys():
-        sys.exit(f"There is no benchmark called {', '.join(unknown)}; choose from {', '.join(MODULES)}")
-    for name in sys.argv[1:] or MODULES:
+    known = SPEED | STUDIES
+    if unknown := set(sys.argv[1:]) - known.keys():
+        sys.exit(f"There is no benchmark called {', '.join(unknown)}; choose from {', '.join(known)}")
+    for name in sys.argv[1:] or SPEED:
         print(f"== {name}", flush=True)
-        subprocess.run([sys.executable, "-m", MODULES[name]], check=True)
+        module, function = known[name].split(":")
+        threads = {"OMP_NUM_THREADS": "1"} if module.startswith(ON_ONE_CORE) else {}
+        program = f"from benchmarks.{module} import {function}; {function}()"
+        subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | threads)

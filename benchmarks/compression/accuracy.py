@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.compression.runs import FEDAVG, UNSCREENED, Run, train
-from benchmarks.compression.tables import heading, row
+from benchmarks.rig.tables import publish
 
 SEEDS = (11, 12, 13)
 LSTM: dict[str, Any] = {"task": "text", "workers": 6, "rounds": 50}
@@ -24,32 +24,28 @@ def over_seeds(case: dict[str, Any], **changes: Any) -> list[Run]:
     return [train(**case, **changes, seed=seed, evaluate_every=10) for seed in SEEDS]
 
 
-def report(name: str, dense: list[Run], compressed: list[Run]) -> None:
+def row(name: str, dense: list[Run], compressed: list[Run]) -> list[str]:
     gaps = [ours.final - theirs.final for ours, theirs in zip(compressed, dense, strict=True)]
-    row(
+    return [
         name,
         *(f"{fmean(run.final for run in runs):.1f}" for runs in (dense, compressed)),
         f"{fmean(gaps):+.1f} ({min(gaps):+.1f} to {max(gaps):+.1f})",
         f"{fmean(run.ratio for run in compressed):.0f}×",
         "yes" if any(run.warned for run in compressed) else "no",
-    )
+    ]
 
 
 def main() -> None:
-    heading("Task", "FedAvg, %", "fedsieve, %", "Difference (seeds)", "Fewer bytes", "Warned")
+    if "FEDSIEVE_TEST_DATA" not in os.environ:
+        raise SystemExit("Set FEDSIEVE_TEST_DATA to the folder that holds cifar10-subset")
+    rows = []
     for name, case in CASES.items():
         if case["task"] == "cifar10":
-            if "FEDSIEVE_TEST_DATA" not in os.environ:
-                row(name, "skipped: set FEDSIEVE_TEST_DATA to the folder that holds cifar10-subset")
-                continue
             case = {**case, "data": {"path": f"{os.environ['FEDSIEVE_TEST_DATA']}/cifar10-subset"}}
         dense = over_seeds(case, **FEDAVG)
-        report(name, dense, over_seeds(case))
+        rows.append(row(name, dense, over_seeds(case)))
         if name == "LSTM, Adam":
-            report(f"{name}, `adaptive = false`", dense, over_seeds(case, compression={"adaptive": False}))
+            rows.append(row(f"{name}, `adaptive = false`", dense, over_seeds(case, compression={"adaptive": False})))
         if name == "CIFAR-10 CNN":
-            report(f"{name}, unscreened", dense, over_seeds(case, detection=UNSCREENED))
-
-
-if __name__ == "__main__":
-    main()
+            rows.append(row(f"{name}, unscreened", dense, over_seeds(case, detection=UNSCREENED)))
+    publish("accuracy", ["Task", "FedAvg, %", "fedsieve, %", "Difference (seeds)", "Fewer bytes", "Warned"], rows)

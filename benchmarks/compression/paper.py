@@ -3,15 +3,13 @@
 As in the paper nobody is screened, and its schemes compress the uplink alone.
 """
 
-from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
 from benchmarks.compression.runs import FEDAVG, UNSCREENED, Run, train
-from benchmarks.compression.tables import heading, row
+from benchmarks.rig.tables import IMAGES, publish, show
 
-IMAGES = Path("docs/images")
 BASE: dict[str, Any] = {"task": "fashion-mnist", "workers": 10, "rounds": 40, "evaluate_every": 2, "seed": 11}
 THINNINGS = (4, 16, 64)
 TARGET = 84.0
@@ -27,7 +25,7 @@ def uplink(scheme: str, thinning: int, bits: int = 32, rotate: bool = True, **ch
 
 def plot(name: str, families: Curves, base: dict[str, Any] = BASE, both_ways: bool = False) -> None:
     figure, (by_round, by_bytes) = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
-    heading(name, "Accuracy, %", "MB both ways" if both_ways else "MB up")
+    rows = []
     for index, (family, members) in enumerate({FLOAT32: {"": train(**base, **FEDAVG)}, **families}.items()):
         for style, (member, run) in zip(STYLES, members.items(), strict=False):
             label = f"{family} {member}".strip() + ("" if run.rounds else " (diverged)")
@@ -35,7 +33,8 @@ def plot(name: str, families: Curves, base: dict[str, Any] = BASE, both_ways: bo
             look: dict[str, Any] = {"color": f"C{index - 1}" if index else "black", "linestyle": style}
             by_round.plot(run.rounds, run.accuracy, **look, label=label)
             by_bytes.plot(megabytes, run.accuracy, **look)
-            row(label, f"{run.final:.1f}", f"{max(megabytes, default=0):.2f}")
+            rows.append([label, f"{run.final:.1f}", f"{max(megabytes, default=0):.2f}"])
+    show([name, "Accuracy, %", "MB both ways" if both_ways else "MB up"], rows)
     by_round.set(xlabel="Round", ylabel="Test accuracy, %", ylim=(60, 87))
     by_bytes.set(xlabel=f"Megabytes {'both ways' if both_ways else 'uploaded'}, all workers", xscale="log")
     figure.legend(loc="outside right center", frameon=False)
@@ -45,7 +44,6 @@ def plot(name: str, families: Curves, base: dict[str, Any] = BASE, both_ways: bo
 def save(figure: Any, name: str) -> None:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
-    IMAGES.mkdir(parents=True, exist_ok=True)
     figure.savefig(IMAGES / f"compression-{name}.png", dpi=90)
 
 
@@ -71,14 +69,15 @@ def rotation() -> None:
 def cohort_sizes() -> None:
     cohorts = (3, 12, 48)
     figure, (by_cohort, by_bytes) = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
-    heading("Kept, at 2 bits", *(f"{cohort} workers a round" for cohort in cohorts))
+    rows = []
     for thinning in THINNINGS:
         changes = {"workers": 100, "rounds": 25, "evaluate_every": 25}
         runs = [uplink("sketch", thinning, 2, per_round=cohort, **changes) for cohort in cohorts]
         finals = [run.final for run in runs]
         by_cohort.plot(cohorts, finals, "o-", label=f"1/{thinning} kept")
         by_bytes.plot([max(run.up, default=0) / 1e6 for run in runs], finals, "o-")
-        row(f"1/{thinning}", *(f"{final:.1f}" for final in finals))
+        rows.append([f"1/{thinning}", *(f"{final:.1f}" for final in finals)])
+    show(["Kept, at 2 bits", *(f"{cohort} workers a round" for cohort in cohorts)], rows)
     by_cohort.set(xlabel="Workers a round, of 100", ylabel="Test accuracy after 25 rounds, %", xscale="log")
     by_cohort.set_xticks(cohorts, map(str, cohorts))
     by_cohort.minorticks_off()
@@ -95,14 +94,15 @@ def default_and_eden() -> None:
     )
     ours = {f"{ratio}×": train(**longer, compression={"ratio": ratio}) for ratio in (64, 256, 1024, 4096)}
     plot("default", {"EDEN,": {"1 bit both ways": eden}, "subspace": ours}, longer, both_ways=True)
-    heading("Setting", "Ratio, all bytes", "Accuracy, %", f"MB to {TARGET:.0f}%", "Share of EDEN's")
+    rows = []
     for name, run in {"EDEN": eden, **ours}.items():
         sent, edens = run.bytes_to_reach(TARGET), eden.bytes_to_reach(TARGET)
         reached = (f"{sent / 1e6:.2f}", f"{sent / edens:.2f}") if sent and edens else ("not reached", "")
-        row(name, f"{run.ratio:.0f}×", f"{run.final:.1f}", *reached)
+        rows.append([name, f"{run.ratio:.0f}×", f"{run.final:.1f}", *reached])
+    publish("eden", ["Setting", "Ratio, all bytes", "Accuracy, %", f"MB to {TARGET:.0f}%", "Share of EDEN's"], rows)
 
 
-if __name__ == "__main__":
+def main() -> None:
     default_and_eden()
     structured_and_sketched()
     rotation()

@@ -1,28 +1,24 @@
 """Error and speed of `fedsieve.compress`, beside `srrcomp` in the same run."""
 
-import argparse
-import json
-import os
-import subprocess
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 import fedsieve
-from benchmarks.compression.tables import heading, row
-from benchmarks.compression.timing import nanoseconds_each
+from benchmarks.rig.peers import ask_peer
+from benchmarks.rig.tables import publish, times
+from benchmarks.rig.timing import seconds_a_call
 from fedsieve.tasks.fashion_mnist_files import load
 from fedsieve_common.arrays import Floats
 
 MILLION = 1_000_000
 BITS = (1, 2, 4)
 QUANTIZERS = ("trellis", "scalar")
-Peer = Callable[[Floats, int, bool], dict[str, float]]
 
 
 def real_update() -> Floats:
@@ -43,71 +39,52 @@ def error(estimate: Floats, x: Floats) -> float:
     return float(np.square(estimate - x, dtype=np.float64).sum() / np.square(x, dtype=np.float64).sum())
 
 
-def errors(peer: Peer) -> None:
-    generator = np.random.default_rng(100)
+def ask_eden(wanted: str, x: Floats) -> list[Any]:
+    """An answer for each of `BITS`."""
+    with TemporaryDirectory() as folder:
+        np.save(file := Path(folder, "vector.npy"), x)
+        return list(ask_peer("eden", wanted, file, *BITS))
+
+
+def errors() -> None:
+    generator, rows = np.random.default_rng(100), []
     vectors = {
         "Gaussian": generator.standard_normal(MILLION),
         "Student's t, 3 degrees": generator.standard_t(3, MILLION),
         "1% non-zero": generator.standard_normal(MILLION) * (generator.random(MILLION) < 0.01),
         "MLP update": real_update(),
     }
-    heading("Vector", "Bits", *QUANTIZERS, "`srrcomp`", "Header")
     for name, vector in vectors.items():
         x = vector.astype(np.float32)
-        for bits in BITS:
+        for bits, theirs in zip(BITS, ask_eden("error", x), strict=True):
             payloads = [fedsieve.compress(x, bits, seed=100, quantizer=quantizer) for quantizer in QUANTIZERS]
-            figures = [*(error(fedsieve.decompress(data), x) for data in payloads), peer(x, bits, False)["error"]]
-            row(name, bits, *(f"{figure:.3g}" for figure in figures), f"{8 * len(payloads[0]) / bits / x.size - 1:.2%}")
+            figures = [*(error(fedsieve.decompress(data), x) for data in payloads), theirs]
+            header = 8 * len(payloads[0]) / bits / x.size - 1
+            rows.append([name, bits, *(f"{figure:.3g}" for figure in figures), f"{header:.2%}"])
+    publish("error", ["Vector", "Bits", *QUANTIZERS, "`srrcomp`", "Header"], rows)
+    errors_of_means()
 
 
-def means() -> None:
-    counts = (1, 10, 100, 1000, 10_000)
-    heading("n × error of the mean of n", *counts)
+def errors_of_means() -> None:
+    counts, rows = (1, 10, 100, 1000, 10_000), []
     spikes = np.zeros(4096, np.float32)
     spikes[[5, 3000]] = 1, 0.99
     for name, x in {"Gaussian": np.random.default_rng(100).standard_normal(4096), "Two spikes": spikes}.items():
         estimates = np.array([fedsieve.decompress(fedsieve.compress(x, 1, seed=seed)) for seed in range(max(counts))])
-        row(name, *(f"{n * error(estimates[:n].mean(axis=0, dtype=np.float64), x):.3f}" for n in counts))
+        rows.append([name, *(f"{n * error(estimates[:n].mean(axis=0, dtype=np.float64), x):.3f}" for n in counts)])
+    publish("means", ["n × error of the mean of n", *counts], rows)
 
 
-def speeds(peer: Peer) -> None:
-    titles = [f"{name} {action}" for name in ("`srrcomp`", *QUANTIZERS) for action in ("encode", "decode")]
-    heading("Values", "Bits", *titles)
-    for size in (MILLION, 11 * MILLION):
+def speeds() -> None:
+    rows = []
+    for size in (700, 50_000, MILLION, 11 * MILLION):
         x = np.random.default_rng(100).standard_normal(size, np.float32)
-        for bits in BITS:
-            theirs = peer(x, bits, True)
-            cells = [f"{figure:.0f}" for figure in theirs.values()]
+        for bits, theirs in zip(BITS, ask_eden("speed", x), strict=True):
+            cells = [f"{time * 1e9 / size:,.0f}" for time in theirs]
             for quantizer in QUANTIZERS:
                 encode = partial(fedsieve.compress, x, bits, seed=1, quantizer=quantizer)
-                for action, call in {"encode": encode, "decode": partial(fedsieve.decompress, encode())}.items():
-                    ours = nanoseconds_each(call, size)
-                    cells.append(f"{ours:.1f} ({theirs[action] / ours:.0f}×)")
-            row(f"{size // MILLION}M", bits, *cells)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["error", "speed"])
-    options = parser.parse_args()
-    command = [os.environ.get("PEER_PYTHON", ".venv-peers/bin/python"), "-m", "benchmarks.compression.peer"]
-    with (
-        TemporaryDirectory() as folder,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process,
-    ):
-
-        def peer(x: Floats, bits: int, timed: bool) -> dict[str, float]:
-            assert process.stdin and process.stdout
-            np.save(file := Path(folder) / "vector.npy", x)
-            print(json.dumps([str(file), bits, timed]), file=process.stdin, flush=True)
-            return dict(json.loads(process.stdout.readline()))
-
-        if options.only != "speed":
-            errors(peer)
-            means()
-        if options.only != "error":
-            speeds(peer)
-
-
-if __name__ == "__main__":
-    main()
+                ours = map(seconds_a_call, (encode, partial(fedsieve.decompress, encode())))
+                cells += [f"{b * 1e9 / size:.1f} ({times(a / b)})" for a, b in zip(theirs, ours, strict=True)]
+            rows.append([f"{size:,}", bits, *cells])
+    titles = [f"{name} {action}" for name in ("`srrcomp`", *QUANTIZERS) for action in ("encode", "decode")]
+    publish("compress", ["Values", "Bits", *titles], rows)

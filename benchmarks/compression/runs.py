@@ -1,17 +1,13 @@
-"""Training runs for the compression benchmarks. Finished ones are kept, so that a benchmark resumes."""
+"""Training runs for the compression benchmarks."""
 
-import hashlib
-import json
-import sys
 from dataclasses import asdict, dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import fedsieve
+from benchmarks.rig.trials import remembered
 from fedsieve_common.errors import RunError
 
-KEPT = Path("runs/benchmarks/compression")  # delete it to measure afresh
 UNSCREENED = {"method": "none"}
 FEDAVG = {"compression": {"scheme": "none"}, "detection": UNSCREENED}
 
@@ -38,18 +34,15 @@ class Run:
 
 def train(**settings: Any) -> Run:
     """A run that diverges has empty lists."""
-    name = json.dumps(settings, sort_keys=True)
-    file = KEPT / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
-    if not file.exists():
-        print("training", name, file=sys.stderr, flush=True)
-        try:
-            run = _condensed(fedsieve.simulate(processes=1, progress=False, **settings))
-        except RunError as error:
-            print(error, file=sys.stderr)
-            run = Run([], [], [], [], float("nan"), False, {})
-        KEPT.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"settings": settings, "run": asdict(run)}))
-    return Run(**json.loads(file.read_text())["run"])
+    return Run(**remembered(_simulate, settings))
+
+
+def _simulate(settings: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return asdict(_condensed(fedsieve.simulate(processes=1, progress=False, **settings)))
+    except RunError as error:
+        print(error)
+        return asdict(Run([], [], [], [], float("nan"), False, {}))
 
 
 def _condensed(result: fedsieve.Result) -> Run:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from benchmarks.compression.tables import heading, row
-from benchmarks.compression.timing import nanoseconds_each
+from benchmarks.rig.tables import publish
+from benchmarks.rig.timing import seconds_a_call
 from fedsieve_common.codecs.interface import Codec, RoundKey, Share, UploadKey
 from fedsieve_common.codecs.registry import CODECS, make_codec
 from fedsieve_common.config.compression import Compression
@@ -31,15 +31,12 @@ def costs(codec: Codec) -> str:
         lambda: codec.encode_step(aggregate, shares, key.round),
         lambda: codec.add_step(step, key.round, update, 1.0),
     )
-    return " / ".join(f"{nanoseconds_each(action, codec.size, seconds=0.05):.1f}" for action in actions)
+    return " / ".join(f"{seconds_a_call(action, budget=0.05) * 1e9 / codec.size:.1f}" for action in actions)
 
 
 def main() -> None:
-    print("Each cell: encode a half / decode it / encode the step / apply it")
-    heading("Scheme", *MODELS)
-    for name, settings in SETTINGS.items():
-        row(name, *(costs(make_codec(settings, shapes)) for shapes in MODELS.values()))
-
-
-if __name__ == "__main__":
-    main()
+    rows = [
+        [name, *(costs(make_codec(settings, shapes)) for shapes in MODELS.values())]
+        for name, settings in SETTINGS.items()
+    ]
+    publish("schemes", ["Scheme", *MODELS], rows)

@@ -3,13 +3,13 @@
 from statistics import fmean
 
 from benchmarks.compression.runs import train
-from benchmarks.compression.tables import heading, row
+from benchmarks.rig.tables import publish
 
 SEEDS = (11, 12)
 
 
 def main() -> None:
-    heading("Scheme", "Ratio", "FDR", "Power", "Accuracy, %")
+    rows = []
     for scheme in ("mask", "low-rank", "sketch"):
         for ratio in (16, 256):
             runs = [
@@ -25,8 +25,5 @@ def main() -> None:
                 for seed in SEEDS
             ]
             rates = (f"{fmean(run.detection[rate] for run in runs):.2f}" for rate in ("fdp", "power"))
-            row(f"`{scheme}`", f"{ratio}×", *rates, f"{fmean(run.final for run in runs):.1f}")
-
-
-if __name__ == "__main__":
-    main()
+            rows.append([f"`{scheme}`", f"{ratio}×", *rates, f"{fmean(run.final for run in runs):.1f}"])
+    publish("screened-schemes", ["Scheme", "Ratio", "FDR", "Power", "Accuracy, %"], rows)

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.detection.estimates import estimate, seeds
 from benchmarks.detection.federation import Federation, Screener
-from benchmarks.detection.results import estimate, print_table, remembered, seeds
 from benchmarks.detection.sites import RARE_CLASSES, make_federation
 from benchmarks.detection.staging import Staging
+from benchmarks.rig.tables import publish, publish_columns
+from benchmarks.rig.trials import remembered
 from fedsieve.attacks.poisoned_data import BACKDOOR_LABEL, with_trigger
 from fedsieve.attacks.registry import TACTICS
 from fedsieve_common.config.detection import Detection
@@ -94,20 +96,23 @@ def _gain(split: str, attack: str, method: str) -> str:
 
 
 def main() -> None:
-    for split in SPLITS:
-        print(f"{split}: the honest workers alone reach {estimate(_measured(split, 'scale', 'alone'), 1)}%.")
-    for split in (*SPLITS, "classes:2"):
-        print(f"{split}: without attackers the default gains {_gain(split, 'none', 'bymi-pooled')} points.")
     columns = {
-        f"{split}, {method}": [_gain(split, attack, method) for attack in ATTACKS]
-        for method in ("bymi-pooled", "none")
+        f"{split}, {rule}": {attack: _gain(split, attack, method) for attack in ATTACKS}
+        for method, rule in (("bymi-pooled", "default"), ("none", "plain mean"))
         for split in SPLITS
     }
-    print_table(["Attack", *columns], zip(ATTACKS, *columns.values(), strict=True))
+    alone = [f"{estimate(_measured(split, 'scale', 'alone'), 1)}% ({split})" for split in SPLITS]
+    calm = [f"{_gain(split, 'none', 'bymi-pooled')} ({split})" for split in (*SPLITS, "classes:2")]
+    note = (
+        f"Alone, the honest workers reach {' and '.join(alone)}. Without attackers, dropping and clipping\n"
+        f"change the accuracy of the averaged halves by {', '.join(calm)}."
+    )
+    publish_columns("attacks", columns, note)
 
 
 def baselines() -> None:
-    print_table(
+    publish(
+        "baselines",
         ["Split", "Rule", *BASELINE_ATTACKS, "Backdoor success, %"],
         [
             [split, method, *(_gain(split, attack, method) for attack in BASELINE_ATTACKS), estimate(success, 0)]
@@ -123,4 +128,4 @@ def skewed() -> None:
     for setting in ("default", "trusted", "tolerance = 100", "method = none"):
         trials = [remembered(train_with_one_skewed, setting, seed) for seed in seeds(FEDERATIONS)]
         rows.append([setting, *(estimate(column, 0) for column in zip(*trials, strict=True))])
-    print_table(["Setting", "Rounds flagged, %", "Accuracy on its classes, %", "On all, %"], rows)
+    publish("skewed", ["Setting", "Rounds flagged, %", "Accuracy on its classes, %", "On all, %"], rows)

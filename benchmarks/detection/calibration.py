@@ -1,15 +1,16 @@
 """Whether `fdr` does its job: the default rule with `tolerance = 0` on IID data, beside a fixed threshold."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.detection.estimates import estimate, seeds, standard_error
 from benchmarks.detection.federation import Screener, errors
-from benchmarks.detection.results import estimate, print_table, remembered, seeds, standard_error
 from benchmarks.detection.sites import make_federation
 from benchmarks.detection.staging import Staging
+from benchmarks.rig.tables import IMAGES, publish
+from benchmarks.rig.trials import remembered
 from fedsieve_common.config.detection import Detection
 from fedsieve_server.detection.interface import Screening
 
@@ -18,7 +19,6 @@ FIXED = 1.5
 WORKERS, ROUNDS, FEDERATIONS = 20, 100, 6
 WARM_UP = round(1 / min(LEVELS))
 FAINT_ATTACK = "label-flip 0.07"  # one label in each half-batch of 16
-PICTURE = Path("docs/images/detection-calibration.png")
 
 
 def sweep(seed: int) -> dict[str, list[float]]:
@@ -49,7 +49,7 @@ def main() -> None:
     trials = [remembered(sweep, seed) for seed in seeds(FEDERATIONS)]
     columns = {level: list(zip(*(trial[level] for trial in trials), strict=True)) for level in trials[0]}
     titles = ["FDR, no attackers", "FDR, 2 faint attackers", "Power"]
-    print_table(["α", *titles], [[level, *map(estimate, values)] for level, values in columns.items()])
+    publish("calibration", ["α", *titles], [[level, *map(estimate, values)] for level, values in columns.items()])
     figure = Figure(figsize=(9, 3), layout="constrained")
     for index, (axes, title) in enumerate(zip(figure.subplots(1, 3), titles, strict=True)):
         values = [columns[str(level)][index] for level in LEVELS]
@@ -60,4 +60,4 @@ def main() -> None:
             axes.axline((0, 0), slope=1, color="grey", linestyle=":", label="FDR = α")
         axes.set(title=title, xlabel="α", xlim=(0, 0.32), ylim=(0, 1.02) if title == "Power" else (-0.01, 0.4))
     figure.axes[0].legend(frameon=False)
-    figure.savefig(PICTURE, dpi=110)
+    figure.savefig(IMAGES / "detection-calibration.png", dpi=110)

@@ -4,8 +4,10 @@ from functools import cache
 
 import numpy as np
 
+from benchmarks.detection.estimates import estimate, seeds
 from benchmarks.detection.federation import Screener, errors
-from benchmarks.detection.results import estimate, print_table, remembered, seeds
+from benchmarks.rig.tables import publish
+from benchmarks.rig.trials import remembered
 from fedsieve.tasks.fashion_mnist_files import load
 from fedsieve_common.arrays import Doubles, Integers
 from fedsieve_common.config.detection import Detection
@@ -78,4 +80,4 @@ def main() -> None:
         names_anyone = any(any(fdp) or any(power) for fdp, power, _ in measured)
         cells = [f"{estimate(fdp)} / {estimate(power)}" if names_anyone else "" for fdp, power, _ in measured]
         rows.append([method, *cells, f"{max(np.mean(error) for *_, error in measured):.4f}"])
-    print_table(["Rule", *ATTACKS, "Error"], rows)
+    publish("bymi-paper", ["Rule", *ATTACKS, "Error"], rows)

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.detection.estimates import estimate, seeds, standard_error
 from benchmarks.detection.federation import Screener, errors
-from benchmarks.detection.results import estimate, print_table, remembered, seeds, standard_error
 from benchmarks.detection.sites import make_federation
 from benchmarks.detection.staging import Staging
+from benchmarks.rig.tables import publish
+from benchmarks.rig.trials import remembered
 from fedsieve_common.config.detection import Detection
 
 FDR = Detection().fdr
@@ -29,9 +31,6 @@ class Design:
     federations: int
     rounds: int = 25
     training: dict[str, Any] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        return f"{self.task}_{self.workers}_{self.split}"
 
 
 def _each(count: int, *names: str) -> list[tuple[str, int]]:
@@ -92,8 +91,10 @@ def main() -> None:
             attack = ["none", estimate(fdp), ""] if cell == "0 none" else [cell, estimate(fdp), estimate(power)]
             rows.append([design.task, design.workers, design.split, *attack])
             rates.append(fdp)
-    print_table(["Task", "Workers", "Split", "Attackers", "FDR", "Power"], rows)
     margin = NormalDist().inv_cdf(1 - 0.05 / len(rates))
     over = sum(np.mean(fdp) - margin * standard_error(fdp) > FDR for fdp in rates)
-    print(f"{len(rates)} cells; the highest FDR is {max(map(np.mean, rates)):.3f}.")
-    print(f"{over} exceed {FDR} by more than {margin:.1f} standard errors (5% over all cells, by Bonferroni).\n")
+    note = (
+        f"Of {len(rates)} cells, the highest FDR is {max(map(np.mean, rates)):.3f}, and {over} exceed {FDR} by more "
+        f"than {margin:.1f} standard errors\n(5% over all cells, by Bonferroni)."
+    )
+    publish("rates", ["Task", "Workers", "Split", "Attackers", "FDR", "Power"], rows, note)

@@ -1,16 +1,16 @@
 """The systems' own cost a round."""
 
-from benchmarks.flower.launching import start_flower
 from benchmarks.rig.network import lone_host
+from benchmarks.rig.peers import start_flower
 from benchmarks.rig.steady import Cost, Workload, fedsieve_cost, steady_cost
 from benchmarks.rig.tables import megabytes, publish, seconds, times
 from benchmarks.rig.watching import Processes
 
 # With the rounds that Flower and fedsieve are timed over.
 ROWS = {
-    "8 × 100k": (Workload(8, 100_000, processes=8), 200, 300),
-    "100 × 1M": (Workload(100, 1_000_000, processes=4), 4, 16),
-    "8 × 11M": (Workload(8, 11_000_000, processes=8), 3, 16),
+    "8 × 100k": (Workload(8, 100_000, processes=8), 300, 600),
+    "100 × 1M": (Workload(100, 1_000_000, processes=4), 6, 30),
+    "8 × 11M": (Workload(8, 11_000_000, processes=8), 4, 30),
 }
 
 
@@ -24,13 +24,9 @@ def flower_cost(workload: Workload, rounds: int) -> Cost:
 def main() -> None:
     rows = []
     for label, (workload, flower_rounds, our_rounds) in ROWS.items():
-        theirs, ours = flower_cost(workload, flower_rounds), fedsieve_cost(workload, our_rounds)
+        theirs, ours = flower_cost(workload, flower_rounds)[:4], fedsieve_cost(workload, our_rounds)[:4]
         for system, cost in (("Flower", theirs), ("fedsieve", ours)):
-            rows.append([label, system, seconds(cost.wall), seconds(cost.cpu), *map(megabytes, cost[2:])])
+            rows.append([label, system, *map(seconds, cost[:2]), *map(megabytes, cost[2:])])
         rows.append([label, "**ratio**", *(f"**{times(a / b)}**" for a, b in zip(theirs, ours, strict=True))])
     header = ["Workers × parameters", "", "Time a round", "CPU a round", "Coordinator's peak", "Bytes a round"]
     publish("overhead", header, rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -4,8 +4,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.flower import cnn_task
-from benchmarks.flower.launching import start_flower
 from benchmarks.rig.network import lone_host
+from benchmarks.rig.peers import start_flower
 from benchmarks.rig.steady import write_config
 from benchmarks.rig.tables import publish, seconds, times
 from benchmarks.rig.watching import FEDSIEVE, Processes
@@ -36,7 +36,3 @@ def main() -> None:
         ["`fedsieve run`, the very first time, when kernels compile", seconds(first), times(flower / first)],
     ]
     publish("start-up", ["", "To the first finished round", "Sooner than Flower"], rows)
-
-
-if __name__ == "__main__":
-    main()

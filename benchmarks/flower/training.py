@@ -6,16 +6,16 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from benchmarks.flower import cnn_task
-from benchmarks.flower.launching import start_flower
 from benchmarks.rig.deploying import start_fedsieve
 from benchmarks.rig.network import HUB_ADDRESS, star
+from benchmarks.rig.peers import start_flower
 from benchmarks.rig.steady import write_config
-from benchmarks.rig.tables import publish, seconds, times
+from benchmarks.rig.tables import contest, publish
 from benchmarks.rig.watching import Processes
 
 ACCURACY = 0.80
-# With the seeds that each is run on. Slow links repeat themselves closely, and take long.
-LINKS = {"unshaped": (None, (11, 12, 13)), "10 Mbit/s": (10_000_000, (11,)), "1 Mbit/s": (1_000_000, (11,))}
+# With the seeds that each is run on: most where the race is close, and one where Flower takes minutes.
+LINKS = {"unshaped": (None, range(11, 19)), "10 Mbit/s": (10_000_000, (11, 12)), "1 Mbit/s": (1_000_000, (11,))}
 
 
 class Arrival(NamedTuple):
@@ -48,12 +48,8 @@ def main() -> None:
     rows = []
     for label, (rate, seeds) in LINKS.items():
         runs = [[time_to_accuracy(system, rate, seed) for system in ("Flower", "fedsieve")] for seed in seeds]
+        print(label, *runs, sep="\n", flush=True)
         theirs, ours = (Arrival(*map(fmean, zip(*side, strict=True))) for side in zip(*runs, strict=True))
-        cells = [f"{seconds(a)} / {seconds(b)} = **{times(a / b)}**" for a, b in zip(theirs[1:], ours[1:], strict=True)]
+        cells = map(contest, theirs[1:], ours[1:])
         rows.append([label, len(seeds), f"{theirs.rounds:.3g} / {ours.rounds:.3g}", *cells])
-        print(rows[-1], flush=True)
     publish("training", ["Each worker's link", "Seeds", "Rounds", "Time in rounds", "Time from the commands"], rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -17,6 +17,9 @@ class Workload(NamedTuple):
     processes: int
     tensors: int = 10
 
+    def __str__(self) -> str:
+        return f"{self.workers:,} workers, {self.parameters:,} parameters"
+
     @property
     def environment(self) -> dict[str, str]:
         return {"NOISE_PARAMETERS": str(self.parameters), "NOISE_TENSORS": str(self.tensors)}
@@ -27,6 +30,7 @@ class Cost(NamedTuple):
     cpu: float
     peak: int
     bytes: float
+    memory: int  # of all processes at the end
 
 
 def steady_cost(processes: Processes, host: Host, rounds: int) -> Cost:
@@ -39,7 +43,7 @@ def steady_cost(processes: Processes, host: Host, rounds: int) -> Cost:
         if len(readings) == 2:
             break
     wall, cpu, sent_each = ((after - before) / rounds for before, after in zip(*readings, strict=True))
-    return Cost(wall, cpu, processes.coordinator_peak(), sent_each)
+    return Cost(wall, cpu, processes.coordinator_peak(), sent_each, processes.memory()[0])
 
 
 def write_config(folder: Path, task: object, rounds: int, workers: int, extra: str = "") -> Path:

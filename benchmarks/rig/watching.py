@@ -18,6 +18,12 @@ ROOT = Path(__file__).parents[2]
 _ROUND_LINE = re.compile(r"Round (\d+)/\d+:(?: accuracy ([\d.]+)%)?")
 
 
+def command_seconds(*arguments: object) -> float:
+    start = time.perf_counter()
+    subprocess.run([*FEDSIEVE, *map(str, arguments)], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
 class Round(NamedTuple):
     number: int
     seconds: float  # since the first process was started
@@ -79,6 +85,11 @@ class Processes:
     def cpu_seconds(self) -> float:
         """User and system time of every process and thread."""
         return sum(sum(process.cpu_times()[:2]) for process in self._family())
+
+    def memory(self) -> tuple[int, int]:
+        """Of every process: with each shared page counted once (PSS), and once a process (RSS)."""
+        readings = [process.memory_full_info() for process in self._family()]
+        return sum(reading.pss for reading in readings), sum(reading.rss for reading in readings)
 
     def coordinator_peak(self) -> int:
         status = Path(f"/proc/{self._started[0].pid}/status").read_text()

@@ -58,7 +58,3 @@ def main() -> None:
     rows.append(row("No attacker, `dirichlet:0.5`", federate(data={"split": "dirichlet:0.5"})))
     header = ["Run", "Accuracy", "FDP, power", "Rounds with a flag", "Bytes (model downloads)"]
     publish("headline", [*header, "Fewer than FedAvg (had every worker downloaded the model)"], rows)
-
-
-if __name__ == "__main__":
-    main()

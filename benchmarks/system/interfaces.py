@@ -61,7 +61,3 @@ def main() -> None:
         ["Direction", "Interfaces' bytes", "Ledger", "Packets × header", "Remainder", "Packets sent again"],
         rows,
     )
-
-
-if __name__ == "__main__":
-    main()

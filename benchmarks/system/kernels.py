@@ -1,11 +1,11 @@
 """A worker's own work on an 11M-parameter model, on one core, beside a plain copy."""
 
-import timeit
 from collections.abc import Callable
 
 import numpy as np
 
 from benchmarks.rig.tables import publish, times
+from benchmarks.rig.timing import seconds_a_call
 from fedsieve_common.codecs.interface import RoundKey
 from fedsieve_common.config.schema import Config
 from fedsieve_common.messages import Job, Step
@@ -16,7 +16,7 @@ SIZE = 11_000_000
 
 
 def nanoseconds(work: Callable[[], object]) -> float:
-    return float(np.median(timeit.repeat(work, number=1, repeat=15))) / SIZE * 1e9
+    return seconds_a_call(work) / SIZE * 1e9
 
 
 def main() -> None:
@@ -36,7 +36,3 @@ def main() -> None:
         ["", "ns a parameter", "Copies"],
         [[name, f"{ns:.2f}", times(ns / copy)] for name, ns in costs.items()],
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -62,7 +62,3 @@ def main() -> None:
         rows.append([label, case()])
         print(rows[-1], flush=True)
     publish("scale", ["Run", "Result"], rows)
-
-
-if __name__ == "__main__":
-    main()

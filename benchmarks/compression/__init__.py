@@ -1,0 +1,1 @@
+"""What the schemes cost in error, accuracy and time."""
