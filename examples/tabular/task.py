@@ -38,11 +38,17 @@ def read_rows(site: fedsieve.Site, held_out: bool) -> TensorDataset:
     columns = FEATURES | {TARGET: (TARGET_CENTRE, TARGET_SPREAD)}
     table = []
     with path.open(newline="", encoding="utf-8-sig") as file:
-        reader = csv.DictReader(file, restval="")
-        if missing := [name for name in columns if name not in (reader.fieldnames or ())]:
+        # Spreadsheets in many countries save semicolons or tabs.
+        separator = max(",;\t", key=file.readline().count)
+        file.seek(0)
+        reader = csv.DictReader(file, restval="", delimiter=separator)
+        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
+        if missing := [name for name in columns if name not in reader.fieldnames]:
             raise ValueError(f"the first line of {path} should name, between commas, {', '.join(missing)}")
+        if twice := [name for name in columns if reader.fieldnames.count(name) > 1]:
+            raise ValueError(f"the first line of {path} names {', '.join(twice)} more than once")
         for row in reader:
-            if any(row.values()):
+            if any(str(cell).strip() for cell in row.values()):
                 place = f"{path}, line {reader.line_num}"
                 if None in row:
                     raise ValueError(f"{place} has more cells than the first line")

@@ -40,6 +40,12 @@ def test_tabular_reads_a_spreadsheet_s_file_and_names_a_bad_cell(prepare):
     clean, text = load(fedsieve.Site(0, 4, folder / "data")).tensors, path.read_text()
     path.write_text(text + ",,,\n\n", encoding="utf-8-sig", newline="\r\n")
     torch.testing.assert_close(load(fedsieve.Site(3, 4, path)).tensors, clean)
+    for separator in (";", "\t", ", "):
+        path.write_text(text.upper().replace(",", separator) + "  \n")
+        torch.testing.assert_close(load(fedsieve.Site(3, 4, path)).tensors, clean)
+    path.write_text(text.replace("s6", "s6,Age", 1))
+    with pytest.raises(ValueError, match="names age more than once"):
+        load(fedsieve.Site(0, 4, path))
     path.write_text(text.replace("59.0", "NaN", 1))
     with pytest.raises(ValueError, match="line 2, age: 'NaN' is not a number"):
         load(fedsieve.Site(0, 4, path))
