@@ -83,7 +83,6 @@ def test_the_ledger_agrees_with_a_counting_relay(shell):
     assert totals["counted"] == "socket"
     for name, relay in relays.items():
         row = totals["workers"][name]["bytes"]
-        print(name, row, relay.up, relay.down)
         assert row["payload_up"] + row["overhead_up"] == pytest.approx(relay.up, rel=0.005)
         assert row["payload_down"] + row["model_down"] + row["overhead_down"] == pytest.approx(relay.down, rel=0.005)
     for direction in ("up", "down"):

@@ -1,6 +1,6 @@
 """The byte formats: pinned by golden vectors, and decoded again by following the docs alone.
 
-After a deliberate change of format, `python -m tests.common.codecs.test_formats` writes the vectors anew.
+The vectors are of a released version. A new version adds its own, and these must still decode.
 """
 
 import hashlib
@@ -136,7 +136,3 @@ def test_the_docs_suffice_to_size_an_upload(scheme, ratio):
         codec = make_codec(Compression(scheme=scheme, ratio=ratio, **by_hand), SHAPES)
         expected = reference.upload_length(SHAPES, parts, scheme, ratio, **by_hand)
         assert codec.upload_limit(UploadKey(KEY.round, 0, 0, parts)) == expected
-
-
-if __name__ == "__main__":
-    GOLDEN.write_text(json.dumps(vectors(), indent=1) + "\n")

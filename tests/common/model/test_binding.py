@@ -43,6 +43,13 @@ def test_rounding_to_a_narrow_dtype_is_not_an_update():
     assert not binding.delta().weights.any()
 
 
+def test_nor_is_rounding_a_buffer():
+    binding = Binding(convolution().bfloat16(), SETTINGS)
+    binding.replica.buffers += 1e-3
+    binding.load()
+    assert not binding.delta().buffers.any()
+
+
 def test_a_stepper_keeps_steps_that_the_dtype_cannot_hold_and_direct_edits_too():
     model = nn.Linear(2, 1, bias=False).bfloat16()
     nn.init.ones_(model.weight)
