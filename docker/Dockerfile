@@ -1,20 +1,21 @@
-ARG BASE_IMAGE=python:3.11-slim
+ARG BASE_IMAGE=python:3.14-slim
 
 # A stage of its own keeps the wheels out of the image.
 FROM ${BASE_IMAGE} AS dependencies
+# For a GPU, name one of PyTorch's CUDA indexes.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG PIP_INDEX_URL=https://pypi.org/simple
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /build
 COPY docker/wheels wheels
 COPY pyproject.toml constraints.txt docker/scripts/requirements.py ./
-# The base image's packages stay visible, which is how a task gets the libraries that it needs.
+# The base image's packages stay visible: a task gets its libraries that way, and a torch there is not fetched again.
 RUN python -m venv --system-site-packages /opt/venv \
  && python requirements.py > requirements.txt \
  && if ls wheels/*.whl > /dev/null 2>&1; then \
       export PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels; \
     else \
-      /opt/venv/bin/pip install --no-compile --no-deps --index-url "$TORCH_INDEX" "$(grep '^torch==' requirements.txt)"; \
+      /opt/venv/bin/pip install --no-compile --no-deps --index-url "$TORCH_INDEX" -c constraints.txt torch; \
     fi \
  && /opt/venv/bin/pip install --no-compile -c constraints.txt -r requirements.txt \
  && rm -rf /opt/venv/lib/*/site-packages/torch/include /opt/venv/lib/*/site-packages/torch/test

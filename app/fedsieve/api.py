@@ -1,7 +1,5 @@
 """`fedsieve.run` and `fedsieve.simulate`: the commands of the same names, from Python."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
 
     from fedsieve_server.rounds.coordinator import Coordinator
 
-Source = Task | str | PathLike[str] | Mapping[str, Any] | None
+type Source = Task | str | PathLike[str] | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """All that a process needs in order to play some of the workers of a `run` or a `simulate`."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from fedsieve_server.store.folder import RunFolder
 
 log = logging.getLogger("fedsieve")
 
-OpenFleet = Callable[[Coordinator], AbstractAsyncContextManager[Fleet]]
+type OpenFleet = Callable[[Coordinator], AbstractAsyncContextManager[Fleet]]
 
 
 def conduct(

@@ -1,7 +1,5 @@
 """`run`, `simulate` and `serve`: one round logic, with three kinds of fleet."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import replace

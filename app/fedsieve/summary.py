@@ -12,7 +12,7 @@ from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import RoundRecord, read_history
 from fedsieve_server.store.tally import Tally
 
-Status = Literal["running", "finished", "failed", "interrupted"]
+type Status = Literal["running", "finished", "failed", "interrupted"]
 
 
 def write_summary(blueprint: Blueprint, folder: RunFolder, tally: Tally, status: Status, error: str) -> None:
@@ -30,7 +30,7 @@ def read_summary(folder: RunFolder) -> dict[str, Any]:
         return {}
     try:
         return dict(json.loads(folder.summary.read_bytes()))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise StoreError(f"{folder.summary} is damaged; the command that ran it writes it anew") from None
 
 

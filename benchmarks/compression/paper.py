@@ -15,7 +15,7 @@ THINNINGS = (4, 16, 64)
 TARGET = 84.0
 FLOAT32 = "float32 FedAvg"
 STYLES = ("-", "--", ":", "-.")
-Curves = dict[str, dict[str, Run]]  # a colour for each family, a line style for each of its members
+type Curves = dict[str, dict[str, Run]]  # a colour for each family, a line style for each of its members
 
 
 def uplink(scheme: str, thinning: int, bits: int = 32, rotate: bool = True, **changes: Any) -> Run:

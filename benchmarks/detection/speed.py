@@ -35,7 +35,7 @@ def _measure(workers: int, size: int) -> list[object]:
 
     def decode() -> np.ndarray:
         for name, *both in zip(names, payloads, keys, strict=True):
-            stack.put(name, list(map(codec.decode, *both)))
+            stack.put(name, list(map(codec.decode, *both, strict=True)))
         return stack.take(names)
 
     screener, updates = Screener(Detection()), decode()

@@ -29,5 +29,5 @@ def main() -> None:
     rows = []
     for workload, rounds in ROWS:
         theirs, ours = (start_and_round(system, workload, rounds) for system in ("Flower", "fedsieve"))
-        rows.append([workload, *map(contest, theirs, ours)])
+        rows.append([workload, *map(contest, theirs, ours, strict=True)])
     publish("simulate", ["", "To the first finished round", "A round"], rows)

@@ -50,6 +50,6 @@ def main() -> None:
         runs = [[time_to_accuracy(system, rate, seed) for system in ("Flower", "fedsieve")] for seed in seeds]
         print(label, *runs, sep="\n", flush=True)
         theirs, ours = (Arrival(*map(fmean, zip(*side, strict=True))) for side in zip(*runs, strict=True))
-        cells = map(contest, theirs[1:], ours[1:])
+        cells = map(contest, theirs[1:], ours[1:], strict=True)
         rows.append([label, len(seeds), f"{theirs.rounds:.3g} / {ours.rounds:.3g}", *cells])
     publish("training", ["Each worker's link", "Seeds", "Rounds", "Time in rounds", "Time from the commands"], rows)

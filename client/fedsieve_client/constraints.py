@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsieve_common.codecs.interface import Restriction
 
-Alter = Callable[[Any], Any]
+type Alter = Callable[[Any], Any]
 
 
 @contextmanager

@@ -76,5 +76,5 @@ class Trainer:
             return Samples(getattr(self.task, hook)(site), self.task.collate, f"{hook}(site)")
 
 
-Conduct = Callable[[Trainer, Site, Job], Iterable[Delta]]
+type Conduct = Callable[[Trainer, Site, Job], Iterable[Delta]]
 """How a worker comes by its update. An honest one's is `Trainer.train`."""

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
-Doubles = NDArray[np.float64]
-Integers = NDArray[np.int64]
-Bools = NDArray[np.bool_]
-Octets = NDArray[np.uint8]
+type Floats = NDArray[np.float32]
+type Doubles = NDArray[np.float64]
+type Integers = NDArray[np.int64]
+type Bools = NDArray[np.bool_]
+type Octets = NDArray[np.uint8]

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.text import byte_size
 
-Blob = bytes | bytearray | memoryview
+type Blob = bytes | bytearray | memoryview
 
 
 def read_typed_file(path: Path, kind: str, limit: int) -> str:

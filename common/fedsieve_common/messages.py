@@ -62,4 +62,4 @@ class Stamp:
     plan: bytes
 
 
-RefusalKind = Literal["malformed", "oversized", "late", "duplicate", "unsolicited", "failed"]
+type RefusalKind = Literal["malformed", "oversized", "late", "duplicate", "unsolicited", "failed"]

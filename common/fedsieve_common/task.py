@@ -1,8 +1,7 @@
 """What a user tells fedsieve about their model and data."""
 
-from __future__ import annotations
-
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -74,7 +73,7 @@ class Task:
                 "Wrap the criterion, as in lambda model, batch: criterion(model(batch[0]), batch[1])"
             )
         for name, arguments in _ARGUMENTS.items():
-            if not _accepts(getattr(self, name), arguments):
+            if (function := getattr(self, name)) is not None and not accepts(function, *arguments):
                 raise TaskError(f"Task({name}=...) is called as {name}({', '.join(arguments)}), which yours cannot be")
 
 
@@ -93,10 +92,10 @@ _ARGUMENTS = {
 }
 
 
-def _accepts(function: Callable[..., object] | None, arguments: tuple[str, ...]) -> bool:
+def accepts(function: Callable[..., object], /, *arguments: object, **keywords: object) -> bool:
+    """Whether a call would bind. Annotations are left unevaluated, since they may name what is never imported."""
     try:
-        if function is not None:
-            inspect.signature(function).bind(*arguments)
+        inspect.signature(function, annotation_format=Format.FORWARDREF).bind(*arguments, **keywords)
     except ValueError:  # a built-in that does not tell its signature
         pass
     except TypeError:

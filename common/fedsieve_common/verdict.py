@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Outcome = Literal["kept", "clipped", "flagged"]
+type Outcome = Literal["kept", "clipped", "flagged"]
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,6 @@ options = {
     "attack": os.environ["ATTACK"] if Invite.read(INVITE).site >= config.workers - attackers else None,
 }
 # The containers share one host's cores.
-os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // config.cohort_size)))
+os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.process_cpu_count() or 1) // config.cohort_size)))
 given = [f"--{option}={value}" for option, value in options.items() if value is not None]
 os.execvp("fedsieve", ["fedsieve", "join", str(INVITE), *given])

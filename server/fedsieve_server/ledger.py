@@ -8,7 +8,7 @@ from fedsieve_common.wire.frames import Message
 
 KINDS = ("payload_up", "overhead_up", "payload_down", "model_down", "overhead_down")
 
-Row = dict[str, int]
+type Row = dict[str, int]
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Traffic:
     payload_down: int = 0
     model_down: int = 0
 
-    def __add__(self, other: Self) -> "Traffic":
+    def __add__(self, other: Self) -> Traffic:
         return Traffic(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def note_sent(self, message: Message, total: int, body: int) -> None:
@@ -58,7 +58,7 @@ class Ledger:
         for name, traffic in meter.items():
             before = self._booked.get(name, (0,) * len(KINDS))
             after = traffic.by_kind(promised.get(name, 0))
-            after = after if exact else tuple(map(max, before, after))
+            after = after if exact else tuple(map(max, before, after, strict=True))
             if after != before:
                 rows[name] = {kind: new - old for kind, old, new in zip(KINDS, before, after, strict=True)}
                 self._booked[name] = after

@@ -122,6 +122,21 @@ def test_edits_to_a_task_and_its_neighbours_reach_the_next_run(tmp_path):
         assert simulate(tmp_path / folder / "task.py", rounds=1).model[0].out_features == int(width) + extra
 
 
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def data(site: NeverImported):  # noqa: F821
+        return blobs(site.index)
+
+    assert same_weights(simulate(replace(task, data=data)).model, simulate(task).model)
+
+
+def test_a_loader_s_processes_need_no_dataset_that_pickles():
+    def data(site):
+        return torch.utils.data.DataLoader(blobs(site.index), num_workers=1, collate_fn=lambda rows: collate(rows))
+
+    collate = torch.utils.data.default_collate
+    assert same_weights(simulate(replace(task, data=data), rounds=1).model, simulate(task, rounds=1).model)
+
+
 def test_a_task_that_cannot_be_copied_says_so():
     lock = threading.Lock()
     with pytest.raises(TaskError, match="cannot be copied"):

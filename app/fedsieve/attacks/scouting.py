@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from fedsieve_common.task import Site
 
 # In a larger federation a sample of this many honest sites stands for all of them.
 MOST_SCOUTED = 150
-
-Known = TypeVar("Known")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Plot:
         self._moment: object = None
         self._known: dict[str, Any] = {}
 
-    def once(self, job: Job, topic: str, work_out: Callable[[], Known]) -> Known:
+    def once[Known](self, job: Job, topic: str, work_out: Callable[[], Known]) -> Known:
         """Shares a result among the attackers of this process, for the rest of the round."""
         if (moment := (job.round, job.key, job.parts)) != self._moment:
             self._moment, self._known = moment, {}

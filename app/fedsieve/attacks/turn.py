@@ -42,7 +42,7 @@ class Turn:
             yield replace(survey.mean, weights=update + self.own_noise(noise, part) if noise else update)
 
 
-Tactic = Callable[[Turn], Iterable[Delta]]
+type Tactic = Callable[[Turn], Iterable[Delta]]
 
 
 def random_vector(seed: int, size: int, length: float) -> Floats:

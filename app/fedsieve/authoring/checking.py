@@ -21,7 +21,7 @@ from fedsieve_common.text import byte_size, counted, name_list
 from fedsieve_server.detection.registry import check_cohort_size, make_rule
 from fedsieve_server.rounds.global_model import GlobalModel
 
-Finding = tuple[str, str]  # a heading and a line
+type Finding = tuple[str, str]  # a heading and a line
 
 
 def check_task(blueprint: Blueprint, site: Site, as_coordinator: bool) -> Iterator[Finding]:

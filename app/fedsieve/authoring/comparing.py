@@ -9,7 +9,7 @@ from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.text import byte_size, counted
 
-Summary = Mapping[str, Any]
+type Summary = Mapping[str, Any]
 
 
 def paired_runs(config: Config, seeds: int) -> dict[str, list[Config]]:
@@ -35,7 +35,9 @@ def comparison_text(summaries: Mapping[str, Sequence[Summary]]) -> str:
     savings = [f"{fmean(run['bytes']['dense'] for run in plain) / count:.3g}×" for count in moved]
     rows += [["bytes moved", *map(byte_size, moved), ""], ["saving on FedAvg", *savings, ""]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]).rstrip() for row in rows
+    ]
     seeds = (
         f"Means of {counted(len(plain), 'seed')}; ± is the standard error of the difference."
         if len(plain) > 1

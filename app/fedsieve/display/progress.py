@@ -17,7 +17,7 @@ from fedsieve_server.store.tally import Tally
 
 log = logging.getLogger("fedsieve")
 
-Show = Callable[[RoundRecord, Tally], None]
+type Show = Callable[[RoundRecord, Tally], None]
 
 
 class _LineHandler(logging.Handler):

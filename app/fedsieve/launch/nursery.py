@@ -49,7 +49,7 @@ class Nursery:
         """A process for each of `works`. `on_exit` is called from another thread, with its index and how it ended."""
         try:
             pickled = [cloudpickle.dumps(work) for work in works]
-        except (TypeError, pickle.PicklingError) as error:
+        except (TypeError, NameError, pickle.PicklingError) as error:
             raise TaskError(f"The task cannot be copied to other processes ({error}); put it in a file") from None
         self._watcher = threading.Thread(target=self._watch, args=(len(works), on_exit), daemon=True)
         self._watcher.start()

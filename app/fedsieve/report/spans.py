@@ -1,6 +1,6 @@
 """Any number of rounds in a bounded number of equal spans."""
 
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 
 class Mergeable(Protocol):
@@ -8,10 +8,7 @@ class Mergeable(Protocol):
         """A new value for both; neither is changed."""
 
 
-Span = TypeVar("Span", bound=Mergeable)
-
-
-class Spans(Generic[Span]):
+class Spans[Span: Mergeable]:
     """Each item covers `width` rounds, except that the last may cover fewer."""
 
     def __init__(self) -> None:

@@ -29,7 +29,7 @@ class Costs:
     seconds: dict[str, float]
     bytes: dict[str, int]
 
-    def merged(self, later: "Costs") -> "Costs":
+    def merged(self, later: Costs) -> Costs:
         seconds = self.seconds | {phase: self.seconds.get(phase, 0) + time for phase, time in later.seconds.items()}
         return Costs(seconds, add_rows(self.bytes, later.bytes))
 

@@ -26,7 +26,7 @@ class Column:
     planes: NDArray[np.float32]  # PLANES × the workers known by then
     last: dict[str, Any]
 
-    def merged(self, later: "Column") -> "Column":
+    def merged(self, later: Column) -> Column:
         planes = later.planes.copy()
         planes[:, : self.planes.shape[1]] += self.planes
         return Column(planes, later.last)

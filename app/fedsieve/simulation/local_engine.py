@@ -82,6 +82,6 @@ class _Processes:
             connection = self._connections[host].result()
             connection.send(order)
             report: Report = connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise RunError(f"A host of the simulation died: {self._exits[host].result()}") from None
         return report

@@ -26,7 +26,7 @@ _LEAVING_SECONDS = 5.0
 async def ray_engine(blueprint: Blueprint, processes: int | None) -> AsyncIterator[Engine]:
     """A host for each CPU of the cluster, or for each GPU if the device is CUDA, unless `processes` says."""
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError('The Ray engine needs Ray: `pip install ray`, or the "ray" extra')
+        raise ConfigError('The Ray engine needs Ray: `pip install ray`, or the "ray" extra, on Python 3.14')
     luggage = pack(blueprint)
     with _connected(blueprint.cores):
         import ray

@@ -23,7 +23,7 @@ class Luggage(NamedTuple):
 def pack(blueprint: Blueprint) -> Luggage:
     try:
         return Luggage(Sources.of(blueprint), cloudpickle.dumps(blueprint))
-    except (TypeError, pickle.PicklingError) as error:
+    except (TypeError, NameError, pickle.PicklingError) as error:
         raise TaskError(f"The task cannot be copied to Ray's nodes ({error}); put it in a file") from None
 
 

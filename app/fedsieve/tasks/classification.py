@@ -15,7 +15,7 @@ from fedsieve_common.arrays import Integers
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.task import Site, Task
 
-Labelled = tuple[NDArray[Any], NDArray[Any]]
+type Labelled = tuple[NDArray[Any], NDArray[Any]]
 
 
 def small_cnn(channels: int, side: int, hidden: int, classes: int) -> nn.Module:
@@ -33,7 +33,7 @@ def small_cnn(channels: int, side: int, hidden: int, classes: int) -> nn.Module:
         nn.Linear(hidden, classes),
     )
     # Pooling on a CPU is several times faster in this order.
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 def classification_task(

@@ -93,6 +93,6 @@ def _parse(file: Path) -> Octets:
         shape = raw[4:start].view(">u4").tolist()
         if raw[:3].tolist() == [0, 0, 8] and len(raw) == start + math.prod(shape):
             return np.asarray(raw[start:]).reshape(shape)
-    except (ValueError, IndexError):
+    except ValueError, IndexError:
         pass
     raise TaskError(f"{file} is not a whole IDX file; delete or replace it")

@@ -11,10 +11,10 @@ from fedsieve_common.arrays import Floats
 from fedsieve_common.config.compression import Compression
 from fedsieve_common.seeds import derive_seed
 
-Bytes = bytes | memoryview
-Shapes = Sequence[tuple[int, ...]]
+type Bytes = bytes | memoryview
+type Shapes = Sequence[tuple[int, ...]]
 # (change, target): adds to `target` the part of `change` that lies in a worker's space, lengthened.
-Restriction = Callable[[Floats, Floats], None]
+type Restriction = Callable[[Floats, Floats], None]
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Plan:
         return _PLAN.pack(self.doublings, self.energy) if self.energy else b""
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Plan":
+    def from_bytes(cls, data: bytes) -> Plan:
         if not data:
             return cls()
         if len(data) != _PLAN.size or data[0] > MOST_DOUBLINGS or not 0 <= _PLAN.unpack(data)[1] < math.inf:

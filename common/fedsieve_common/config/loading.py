@@ -12,7 +12,7 @@ from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.files import read_typed_file
 
-Table = dict[str, Any]
+type Table = dict[str, Any]
 
 MAX_CONFIG_BYTES = 4 << 20
 _PATH_KEYS = ("start_from", "data.path")
@@ -40,7 +40,7 @@ def parse_overrides(assignments: Iterable[str]) -> Table:
         value: Any
         try:
             value = tomllib.loads(f"value = {text}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
+        except tomllib.TOMLDecodeError, RecursionError:
             value = text.strip()
             if value.startswith("[") and value.endswith("]"):
                 value = [item.strip() for item in value[1:-1].split(",")]
@@ -76,7 +76,7 @@ def _anchor_paths(table: Mapping[str, Any], folder: Path) -> Table:
             raise ConfigError(f"{key} is empty; give a path, or remove it")
         try:
             return str(folder / Path(path).expanduser()) if isinstance(path, str | Path) else path
-        except (RuntimeError, ValueError):
+        except RuntimeError, ValueError:
             raise ConfigError(f"{key} = {path!r} starts at the home folder of an unknown user") from None
 
     result = dict(table)

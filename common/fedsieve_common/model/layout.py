@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 
 import xxhash
 
-Role = Literal["trained", "frozen", "buffer", "counter"]
+type Role = Literal["trained", "frozen", "buffer", "counter"]
 
 
 class Entry(NamedTuple):
@@ -56,7 +56,7 @@ class Layout:
     def from_json(cls, text: str | bytes) -> Self:
         return cls([Entry(tuple(names), tuple(shape), dtype, role) for names, shape, dtype, role in json.loads(text)])
 
-    def first_difference(self, expected: "Layout") -> str | None:
+    def first_difference(self, expected: Layout) -> str | None:
         for found, wanted in zip_longest(self.entries, expected.entries):
             if found != wanted:
                 return f"it has {found or 'no more tensors'} where the run has {wanted or 'no more tensors'}"

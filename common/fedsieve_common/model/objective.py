@@ -1,6 +1,5 @@
 """The default loss, and a model's metrics on a dataset."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsieve_common.errors import TaskError
 from fedsieve_common.model.samples import Samples
-from fedsieve_common.task import Task
+from fedsieve_common.task import Task, accepts
 from fedsieve_common.text import name_list, printable
 
 MAX_METRICS = 64
@@ -82,7 +81,7 @@ def as_metrics(values: object, origin: str) -> dict[str, float]:
     for name, value in values.items():
         try:
             metrics[printable(str(name))] = float(value)
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise TaskError(f"{origin} returned {name!r} as something other than one number; take its mean") from None
     if any(len(name) > MAX_METRIC_NAME for name in metrics):
         raise TaskError(f"{origin} returned a name of more than {MAX_METRIC_NAME} characters")
@@ -115,15 +114,13 @@ def _accuracy(outputs: list[Any], batch: Any) -> dict[str, tuple[float, int]]:
 def _call_with_keywords(model: nn.Module, batch: Mapping[str, Any]) -> object:
     try:
         return model(**batch)
-    except TypeError as error:
-        try:
-            inspect.signature(model.forward).bind(**batch)
-        except TypeError:
-            keys = name_list([printable(str(key)) for key in batch])
-            raise NoDefaultLoss(
-                f"A dict batch is passed as model(**batch), but forward() does not take just {keys}; {_GIVE_A_LOSS}"
-            ) from None
-        raise error
+    except TypeError:
+        if accepts(model.forward, **batch):
+            raise
+        keys = name_list([printable(str(key)) for key in batch])
+        raise NoDefaultLoss(
+            f"A dict batch is passed as model(**batch), but forward() does not take just {keys}; {_GIVE_A_LOSS}"
+        ) from None
 
 
 def _field(output: object, name: str) -> Any:

@@ -1,5 +1,7 @@
 """Turns a task's dataset into batches."""
 
+import multiprocessing
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +39,10 @@ class Samples:
         if isinstance(source, DataLoader):
             collate = collate or source.collate_fn
             self._loading = {name: getattr(source, name) for name in _LOADER_SETTINGS}
+            if source.num_workers and not source.multiprocessing_context and sys.platform == "linux":
+                # Python's default, the fork server, would pickle the dataset, and import torch again, for every half.
+                spawns = multiprocessing.get_start_method(allow_none=True) == "spawn"
+                self._loading["multiprocessing_context"] = "spawn" if spawns else "fork"
             source = _samples_of(source, origin)
         # A site may be too small to hold any data out, and can train all the same.
         optional = origin.startswith("validation_data")

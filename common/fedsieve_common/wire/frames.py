@@ -54,7 +54,7 @@ def with_body(header: pb.Frame, pieces: Sequence[Blob]) -> Message:
 def parse_frame(raw: bytes) -> pb.Frame:
     try:
         return pb.Frame.FromString(raw)
-    except (DecodeError, UnicodeDecodeError):
+    except DecodeError, UnicodeDecodeError:
         raise PayloadError("a frame is not valid protobuf") from None
 
 

@@ -15,7 +15,7 @@ INSTANCE_KEY = "fedsieve-instance"
 # An invite pins the coordinator's own certificate, so the name in it need not follow the address.
 COORDINATOR_NAME = "coordinator.fedsieve.invalid"
 
-Options = list[tuple[str, int | str]]
+type Options = list[tuple[str, int | str]]
 
 
 def connection_options(keepalive: float) -> Options:

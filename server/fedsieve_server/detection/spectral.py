@@ -14,7 +14,7 @@ _MOST_LANCZOS_STEPS = 400
 _STEPS_BETWEEN_CHECKS = 8
 _PRECISION = 1e-7  # float32's, which is all that the inner products have
 
-Operator = Callable[[Doubles], Doubles]
+type Operator = Callable[[Doubles], Doubles]
 
 
 def filtered_mean(first: Floats, second: Floats, trimmed: float) -> Floats:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -34,9 +33,6 @@ from fedsieve_server.store.run_store import RunStore
 # A loss that grows this much will not come back, and the model is worth keeping only until then.
 _RUNAWAY_LOSS = 1000
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
 
 class Coordinator:
     """The caller holds the folder's lock."""
@@ -45,9 +41,10 @@ class Coordinator:
         check_cohort_size(config.detection, config.cohort_size)
         self.config = config
         self.model = GlobalModel(task, config)
+        self.model.restore_frozen(folder)
         self.replica = self.model.binding.replica
         self._rule = make_rule(config.detection)
-        manifest = Manifest.of(config, self.model.binding.layout, self.model.frozen_digest)
+        manifest = Manifest.of(config, self.model.binding.layout, self.model.frozen_digest, self.model.torch_version)
         self.store = RunStore(folder, self.replica, manifest, self._rule.memory)
         self._sites_evaluate = not self.model.evaluates
         self._recorder = Recorder(folder, self.model.binding.layout.dense_bytes, self._sites_evaluate, clock)
@@ -61,7 +58,7 @@ class Coordinator:
     def waiting_for(self) -> str:
         return self._collector.notice.text if self._collector else ""
 
-    async def in_turn(
+    async def in_turn[**Arguments, Result](
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """Whatever touches the replica or the store runs on one thread, so connections stay served meanwhile."""

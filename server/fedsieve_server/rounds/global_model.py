@@ -1,5 +1,7 @@
 """The coordinator's own module: built, and evaluated after a round."""
 
+import logging
+
 import torch
 
 from fedsieve_common.config.schema import Config
@@ -11,6 +13,10 @@ from fedsieve_common.model.saving import load_weights
 from fedsieve_common.model.user_code import seed_generators, user_code
 from fedsieve_common.seeds import derive_seed
 from fedsieve_common.task import Task
+from fedsieve_server.store.folder import RunFolder
+from fedsieve_server.store.manifest import Manifest
+
+log = logging.getLogger("fedsieve")
 
 
 class GlobalModel:
@@ -22,10 +28,23 @@ class GlobalModel:
             load_weights(self.module, config.start_from)
         self.binding = Binding(self.module, config.for_workers())
         self.frozen_digest = self.binding.frozen_digest()
+        self.torch_version: str | None = str(torch.__version__)
         self._test_samples = None
         if task.test_data and not task.evaluate:
             with user_code("test_data()"):
                 self._test_samples = Samples(task.test_data(), task.collate, "test_data()")
+
+    def restore_frozen(self, folder: RunFolder) -> None:
+        """Takes the frozen tensors from the run's saved model if another torch built them: its draws may differ."""
+        if not (folder.manifest.exists() and folder.model.exists()):
+            return
+        stored = Manifest.read(folder)
+        if stored.torch_version == self.torch_version or stored.layout != list(self.binding.layout.entries):
+            return
+        if stored.frozen_digest != self.frozen_digest:
+            load_weights(self.module, folder.model)
+            self.frozen_digest, self.torch_version = self.binding.frozen_digest(), stored.torch_version
+            log.info("The run began under another torch, so its frozen tensors are read from %s", folder.model)
 
     @property
     def evaluates(self) -> bool:

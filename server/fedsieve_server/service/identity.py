@@ -34,7 +34,7 @@ class Announcement(BaseModel):
             return None
         try:
             return cls.model_validate_json(folder.announcement.read_bytes())
-        except (OSError, ValidationError):
+        except OSError, ValidationError:
             raise StoreError(f"Cannot read {folder.announcement}; `fedsieve serve` writes it anew") from None
 
 

@@ -19,7 +19,7 @@ from fedsieve_server.rounds.coordinator import Coordinator
 # Each download holds a few chunks in memory, and a snapshot on disk.
 MOST_DOWNLOADS = 32
 
-Send = Callable[[Message], Awaitable[None]]
+type Send = Callable[[Message], Awaitable[None]]
 
 
 class Holding(NamedTuple):

@@ -24,7 +24,7 @@ class Backlog:
         step = self.steps[count - 1]
         return Stamp(step.round, step.digest, step.next_plan)
 
-    def extended(self, step: Step) -> "Backlog":
+    def extended(self, step: Step) -> Backlog:
         """Keeps the last step, and as many before it as together are no larger than a snapshot."""
         size, dropped = self.size + step.size, 0
         while size > self.snapshot_size and dropped < len(self.steps):

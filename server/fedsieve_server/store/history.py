@@ -12,7 +12,7 @@ from fedsieve_server.ledger import Row
 
 FORMAT = 1
 
-Counted = Literal["socket", "message"]
+type Counted = Literal["socket", "message"]
 
 
 class VerdictRecord(TypedDict):
@@ -69,7 +69,7 @@ def parse_line(line: bytes, number: int, path: Path) -> RoundRecord:
     try:
         record: RoundRecord = json.loads(line)
         version, round_number = record["format"], record["round"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise StoreError(f"Line {number} of {path} is damaged; restore the file from a backup") from None
     if version != FORMAT:
         raise StoreError(f"{path} has format {version}, and this version reads {FORMAT}; upgrade fedsieve")

@@ -35,14 +35,21 @@ class Manifest(BaseModel):
     layout: list[Entry]
     frozen_digest: int
     task_digest: str | None  # of the task's file, if it is one
+    torch_version: str | None = None  # that first built the frozen tensors; the first release did not record it
 
     @classmethod
-    def of(cls, config: Config, layout: Layout, frozen_digest: int) -> Self:
+    def of(cls, config: Config, layout: Layout, frozen_digest: int, torch_version: str | None) -> Self:
         # Without its folder, so that a project can move together with its run.
         settings = config.model_dump(mode="json") | {"task": Path(config.task).name}
         file = Path(config.task.rpartition(".py")[0] + ".py")
         source = hashlib.sha256(b"\n".join(file.read_bytes().splitlines())).hexdigest() if file.is_file() else None
-        return cls(config=settings, layout=list(layout.entries), frozen_digest=frozen_digest, task_digest=source)
+        return cls(
+            config=settings,
+            layout=list(layout.entries),
+            frozen_digest=frozen_digest,
+            task_digest=source,
+            torch_version=torch_version,
+        )
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -72,6 +79,11 @@ class Manifest(BaseModel):
         difference = Layout(self.layout).first_difference(Layout(stored.layout))
         if difference is None and self.frozen_digest != stored.frozen_digest:
             difference = "its frozen tensors hold other values"
+            if self.torch_version != stored.torch_version:
+                difference += (
+                    f", which torch {self.torch_version} may be the cause of. The run's own would be read from "
+                    f"{folder.model.name}, which its earlier torch writes when the run is stopped with Ctrl-C"
+                )
         if difference:
             raise ConfigError(f"The model is not the one in {folder.path}: {difference}. Put it back, or {way_out}")
         # A task may be mended in order to go on. With no round to play, its old results would pass for new ones.

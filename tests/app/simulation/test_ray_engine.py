@@ -29,7 +29,7 @@ ISOLATED = [*UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
 @pytest.fixture
 def play(tmp_path):
     if importlib.util.find_spec("ray") is None:
-        pytest.skip("Ray is not installed")
+        pytest.skip("Ray is not installed; it has no build for Python 3.15")
     if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("Ray runs only in a network namespace, and `unshare` with `ip` cannot make one here")
 

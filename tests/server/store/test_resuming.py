@@ -1,6 +1,5 @@
 """The run folder after crashes, damage and changes of mind."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -46,7 +45,7 @@ def crashed(tmp_path, monkeypatch):
     def commit_and_copy(store, entry):
         commit(store, entry)
         if entry.step.round == 6:
-            shutil.copytree(tmp_path / "live", tmp_path / "crashed")
+            (tmp_path / "live").copy(tmp_path / "crashed")
 
     with monkeypatch.context() as patch:
         patch.setattr(RunStore, "commit", commit_and_copy)

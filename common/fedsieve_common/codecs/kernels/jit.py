@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -10,10 +10,8 @@ from numba import types
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-P = ParamSpec("P")
-R = TypeVar("R")
-Entries = NDArray[np.int32]
-Words = NDArray[np.uint64]
+type Entries = NDArray[np.int32]
+type Words = NDArray[np.uint64]
 
 INT: Any = types.int64
 REAL: Any = types.float64
@@ -31,7 +29,7 @@ def const(array_type: Any) -> Any:
     return array_type.copy(readonly=True)
 
 
-class Kernel(Generic[P, R]):
+class Kernel[**P, R]:
     def __init__(self, function: Callable[P, R], signature: tuple[Any, ...]) -> None:
         self._function = function
         self._signature = signature
@@ -45,10 +43,10 @@ class Kernel(Generic[P, R]):
         return self._compiled(*args, **kwargs)
 
 
-def kernel(*signature: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
+def kernel[**P, R](*signature: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
     return lambda function: Kernel(function, signature)
 
 
-def helper(function: Callable[P, R]) -> Callable[P, R]:
+def helper[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """A function for kernels to call."""
     return register_jitable(forceinline=True, error_model="numpy")(function)
