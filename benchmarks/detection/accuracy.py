@@ -1,15 +1,15 @@
 """What attacks cost in accuracy when each rule steers the training, and what becomes of an unusual honest site."""
 
-from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks.detection.estimates import estimate, seeds
-from benchmarks.detection.federation import Federation, Screener
+from benchmarks.detection.federation import Federation, Screener, errors
 from benchmarks.detection.sites import RARE_CLASSES, make_federation
-from benchmarks.detection.staging import Staging
+from benchmarks.detection.staging import Staging, flags, steer
 from benchmarks.rig.tables import publish, publish_columns
 from benchmarks.rig.trials import remembered
 from fedsieve.attacks.poisoned_data import BACKDOOR_LABEL, with_trigger
@@ -20,7 +20,7 @@ from fedsieve_common.errors import PayloadError
 WORKERS, BYZANTINE, ROUNDS, FEDERATIONS = 20, 4, 30, 3
 TRAINING = {"steps": 10, "lr": 0.1, "schedule": "linear"}
 SPLITS = ("iid", "dirichlet:0.5")
-ATTACKS = (*TACTICS, "stealth 0.6", "ipm disguised")
+ATTACKS = (*TACTICS, "stealth 0.6", "stealth 2", "ipm disguised")
 BASELINES = ("median", "trimmed-mean", "geometric-median", "multi-krum")
 BASELINE_ATTACKS = ("label-flip", "backdoor", "ipm", "stealth")
 RUINED = {"accuracy": 10.0, "backdoor": 0.0}  # a model that has diverged guesses one class
@@ -31,11 +31,40 @@ def train(split: str, attack: str, method: str, seed: int) -> dict[str, float]:
     federation = make_federation("fashion-mnist", split, workers=WORKERS, seed=seed, rounds=ROUNDS, training=TRAINING)
     staging = Staging(federation, attack, 0 if attack == "none" else BYZANTINE)
     screener = Screener(Detection.model_validate({"method": "none" if method in ("alone", "halves") else method}))
-    present = [index for index in range(WORKERS) if method != "alone" or index not in staging.byzantine]
     try:
-        _play(federation, staging, screener, present, 2 if method == "halves" else screener.rule.parts(WORKERS))
+        steer(federation, staging, screener, honest_only=method == "alone", parts=2 if method == "halves" else None)
     except PayloadError:
         return RUINED
+    return _accuracy_and_backdoor(federation)
+
+
+def train_with_backdoor(attack: str, setting: str, seed: int) -> list[float]:
+    """With 2 attackers of 10 on even data: the backdoor's success, the accuracy, and the share of attackers dropped."""
+    federation = _federation_with(setting, "iid", seed, ROUNDS)
+    staging = Staging(federation, attack, 2)
+    screenings = steer(federation, staging, Screener(federation.config.detection))
+    result = _accuracy_and_backdoor(federation)
+    return [result["backdoor"], result["accuracy"], 100 * fmean(errors(s, staging.byzantine)[1] for s in screenings)]
+
+
+def train_with_one_skewed(setting: str, seed: int) -> list[float]:
+    """The share of rounds that drop the site, and anyone, and the accuracy on its classes and on all."""
+    federation = _federation_with(setting, "one-skewed", seed, 2 * ROUNDS)
+    screener = Screener(federation.config.detection, trusted=[0] if setting == "trusted" else [])
+    dropped = flags(steer(federation, Staging(federation, "none", 0), screener))
+    images, labels = _test_set(federation)
+    right = _predict(federation, images) == labels
+    rates = [100 * float(np.mean(rounds)) for rounds in (dropped[:, 0], dropped.any(axis=1))]
+    return [*rates, _percent(right[np.isin(labels, RARE_CLASSES)]), _percent(right)]
+
+
+def _federation_with(setting: str, split: str, seed: int, rounds: int) -> Federation:
+    key, _, value = setting.partition(" = ")
+    detection = {key: value} if value else {}
+    return make_federation("fashion-mnist", split, workers=10, seed=seed, rounds=rounds, detection=detection)
+
+
+def _accuracy_and_backdoor(federation: Federation) -> dict[str, float]:
     images, labels = _test_set(federation)
     triggered = _predict(federation, with_trigger(images[labels != BACKDOOR_LABEL]))
     return {
@@ -44,35 +73,11 @@ def train(split: str, attack: str, method: str, seed: int) -> dict[str, float]:
     }
 
 
-def train_with_one_skewed(setting: str, seed: int) -> list[float]:
-    """The share of rounds in which the site is flagged, and the accuracy on its classes and on all."""
-    workers = 8
-    federation = make_federation("fashion-mnist", "one-skewed", workers=workers, seed=seed, rounds=2 * ROUNDS)
-    key, _, value = setting.partition(" = ")
-    settings = Detection.model_validate({key: value} if key in ("method", "tolerance") else {})
-    screener = Screener(settings, trusted=[0] if key == "trusted" else [])
-    flags = _play(federation, Staging(federation, "none", 0), screener, range(workers), parts=2)
-    images, labels = _test_set(federation)
-    right = _predict(federation, images) == labels
-    return [100 * float(np.mean(flags, axis=0)[0]), _percent(right[np.isin(labels, RARE_CLASSES)]), _percent(right)]
-
-
-def _play(
-    federation: Federation, staging: Staging, screener: Screener, present: Sequence[int], parts: int
-) -> list[list[bool]]:
-    """Who was flagged in each round."""
-    flags, config = [], federation.config
-    for _ in range(config.rounds):
-        updates = np.array([staging.upload(index, parts) for index in present])
-        screening = screener.screen(updates, config.training.pace(federation.round, config.rounds))
-        flags.append([verdict.outcome == "flagged" for verdict in screening.verdicts])
-        federation.advance(screening.aggregate, updates[np.logical_not(flags[-1])])
-    return flags
-
-
 def _test_set(federation: Federation) -> tuple[Tensor, Tensor]:
-    assert federation.trainer.task.test_data
-    return federation.trainer.task.test_data().tensors
+    """Without the samples that the default rule trusts, whichever rule steered."""
+    samples = federation.default_test_samples()
+    images, labels = next(samples.batches([np.arange(len(samples))], torch.device("cpu")))
+    return images, labels
 
 
 @torch.no_grad()
@@ -123,9 +128,19 @@ def baselines() -> None:
     )
 
 
+def backdoors() -> None:
+    rows = []
+    for attack in ("backdoor", "diligent-backdoor"):
+        for setting in ("default", "reference_samples = 0", "method = none"):
+            trials = [remembered(train_with_backdoor, attack, setting, seed) for seed in seeds(FEDERATIONS)]
+            rows.append([attack, setting, *(estimate(column, 1) for column in zip(*trials, strict=True))])
+    publish("backdoors", ["Attack", "Setting", "Success, %", "Accuracy, %", "Attackers dropped, %"], rows)
+
+
 def skewed() -> None:
     rows = []
-    for setting in ("default", "trusted", "tolerance = 100", "method = none"):
+    for setting in ("default", "reference_samples = 0", "trusted", "tolerance = 100", "method = none"):
         trials = [remembered(train_with_one_skewed, setting, seed) for seed in seeds(FEDERATIONS)]
-        rows.append([setting, *(estimate(column, 0) for column in zip(*trials, strict=True))])
-    publish("skewed", ["Setting", "Rounds flagged, %", "Accuracy on its classes, %", "On all, %"], rows)
+        rows.append([setting, *(estimate(column, 1) for column in zip(*trials, strict=True))])
+    header = ["Setting", "Rounds that drop it, %", "That drop anyone, %", "Accuracy on its classes, %", "On all, %"]
+    publish("skewed", header, rows)

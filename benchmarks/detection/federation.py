@@ -1,6 +1,6 @@
 """A federation stripped to what detection needs: the product's trainer, codec and replica, without store or ledger."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from fedsieve_common.config.detection import Detection
 from fedsieve_common.config.schema import Config
 from fedsieve_common.messages import Job, Step
 from fedsieve_common.model.binding import Delta
+from fedsieve_common.model.samples import Samples
 from fedsieve_common.seeds import derive_seed, job_seed
 from fedsieve_common.task import Site, Task
-from fedsieve_server.detection.interface import Cohort, Screening
+from fedsieve_server.detection.interface import Cohort, Reference, Screening
 from fedsieve_server.detection.registry import make_rule
+from fedsieve_server.rounds.trusted_samples import RoundReference, load_samples
 
 
 class _RememberingTrainer(Trainer):
@@ -25,9 +27,11 @@ class _RememberingTrainer(Trainer):
     def forget(self) -> None:
         self._deltas: dict[tuple[int, int], list[Delta]] = {}
 
-    def train(self, site: Site, job: Job, alter: Callable[[Any], Any] | None = None) -> Iterator[Delta]:
-        if alter:
-            return super().train(site, job, alter)
+    def train(
+        self, site: Site, job: Job, alter: Callable[[Any], Any] | None = None, steps: int | None = None
+    ) -> Iterator[Delta]:
+        if alter or steps:
+            return super().train(site, job, alter, steps)
         if (key := (site.index, job.parts)) not in self._deltas:
             self._deltas[key] = list(_copies(super().train(site, job)))
         return _copies(self._deltas[key])
@@ -44,6 +48,7 @@ class Federation:
         self.config = config
         self.trainer = _RememberingTrainer(task, config.for_workers())
         self.trainer.forget()
+        self._trusted_samples, _ = load_samples(task, config, self.trainer.binding)
 
     @property
     def round(self) -> int:
@@ -51,6 +56,16 @@ class Federation:
 
     def _key(self) -> RoundKey:
         return RoundKey(derive_seed(self.config.seed, "round", self.round), self.trainer.replica.plan)
+
+    def reference(self) -> Reference | None:
+        return RoundReference(self._trusted_samples, self._key()) if self._trusted_samples else None
+
+    def default_test_samples(self) -> Samples:
+        """Those that the default rule leaves for testing, so that every rule is scored on the same."""
+        config = self.config.model_copy(update={"detection": Detection()})
+        _, samples = load_samples(self.trainer.task, config, self.trainer.binding)
+        assert samples
+        return samples
 
     def job(self, index: int, parts: int) -> Job:
         return Job(self.round, self._key(), job_seed(self.config.seed, self.round, index), parts)
@@ -62,7 +77,7 @@ class Federation:
         deltas = conduct(self.trainer, Site(index, self.config.workers), job)
         return np.array([codec.decode(codec.encode(d.weights, key), key) for d, key in zip(deltas, keys, strict=True)])
 
-    def advance(self, aggregate: Floats, accepted: Floats) -> None:
+    def advance(self, aggregate: Floats, accepted: Sequence[Floats] | Floats) -> None:
         key, codec = self._key(), self.trainer.codec
         payload = codec.encode_step(aggregate, None, key)
         self.trainer.replica.apply(Step(self.round, key.seed, payload, b"", codec.next_plan(accepted, key)))
@@ -77,16 +92,18 @@ class Screener:
         self._trusted = trusted
         self._memos: list[bytes] = []
 
-    def screen(self, updates: Floats, pace: float = 1.0) -> Screening:
+    def screen(self, updates: Floats, reference: Reference | None = None) -> Screening:
         rows = np.arange(len(updates))
-        cohort = Cohort(updates, np.ones(len(rows)), np.isin(rows, self._trusted), pace)
+        cohort = Cohort(updates, np.ones(len(rows)), np.isin(rows, self._trusted), list(map(str, rows)), reference)
         screening = self.rule.screen(cohort, self._memos)
         self._memos.append(screening.memo)
         return screening
 
 
-def errors(screening: Screening, byzantine: Iterable[int]) -> tuple[float, float]:
-    """The round's false discovery proportion, and the share of the attackers that were flagged."""
-    flagged = {row for row, verdict in enumerate(screening.verdicts) if verdict.outcome == "flagged"}
-    attackers = set(byzantine)
-    return len(flagged - attackers) / max(1, len(flagged)), len(flagged & attackers) / max(1, len(attackers))
+def errors(screening: Screening, byzantine: Collection[int]) -> tuple[float, float, float]:
+    """The round's false discovery proportion, the share of the attackers dropped, and the share dropped or named."""
+    outcomes = [verdict.outcome for verdict in screening.verdicts]
+    dropped = sum(outcomes[row] == "flagged" for row in byzantine)
+    named = sum(outcomes[row] != "kept" for row in byzantine)
+    flags, attackers = outcomes.count("flagged"), max(1, len(byzantine))
+    return (flags - dropped) / max(1, flags), dropped / attackers, named / attackers

@@ -68,7 +68,7 @@ def one_round(attack: str, seed: int) -> dict[str, list[float]]:
     for method in RULES:
         screening = Screener(Detection.model_validate({"method": method, "assumed_share": 0.1})).screen(halves)
         error = np.sum((screening.aggregate - honest.mean(axis=0)) ** 2) / honest.var(axis=0).sum()
-        results[method] = [*errors(screening, range(BYZANTINE)), float(error)]
+        results[method] = [*errors(screening, range(BYZANTINE))[:2], float(error)]
     return results
 
 

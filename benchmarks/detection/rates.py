@@ -5,12 +5,11 @@ screened with a history of its own.
 """
 
 from dataclasses import dataclass, field
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from benchmarks.detection.estimates import estimate, seeds, standard_error
+from benchmarks.detection.estimates import estimate, seeds
 from benchmarks.detection.federation import Screener, errors
 from benchmarks.detection.sites import make_federation
 from benchmarks.detection.staging import Staging
@@ -40,14 +39,15 @@ def _each(count: int, *names: str) -> list[tuple[str, int]]:
 MLP, CNN, FLIP = "fashion-mnist", "fashion-mnist-cnn", "label-flip"
 BLUNT = (FLIP, "scale", "noise", "mirror")
 SUBTLE = ("shifted-inputs", "alie", "alie disguised", "ipm", "ipm disguised", "pad")
+FRAMING = ("framing", "padding")  # which aim at the error rate itself
 DESIGNS = [
-    Design(MLP, 20, "iid", [(FLIP, 2), *_each(4, *BLUNT, *SUBTLE, "stealth"), ("alie", 8)], 5),
+    Design(MLP, 20, "iid", [(FLIP, 2), *_each(4, *BLUNT, *SUBTLE, "stealth", *FRAMING), ("alie", 8)], 5),
     Design(MLP, 20, "dirichlet:10", _each(4, FLIP), 5),
-    Design(MLP, 20, "dirichlet:1", [*_each(4, FLIP, *SUBTLE), ("alie", 8)], 5),
+    Design(MLP, 20, "dirichlet:1", [*_each(4, FLIP, *SUBTLE, *FRAMING), ("alie", 8)], 5),
     Design(MLP, 20, "dirichlet:0.3", [*_each(4, *BLUNT, "alie", "ipm"), (FLIP, 8)], 5),
     Design(MLP, 20, "classes:2", _each(4, FLIP, "sign-flip", "alie"), 5),
     Design(MLP, 20, "sizes", _each(4, FLIP, "alie"), 5),
-    Design(MLP, 8, "iid", _each(1, FLIP, "mirror", "alie"), 8),
+    Design(MLP, 8, "iid", _each(1, FLIP, "mirror", "alie", *FRAMING), 8),
     Design(MLP, 8, "dirichlet:1", [(FLIP, 1), ("alie", 1)], 8),
     Design(MLP, 8, "dirichlet:0.3", [*_each(1, *BLUNT), (FLIP, 3)], 8),
     Design(MLP, 8, "classes:2", [], 8),
@@ -63,7 +63,7 @@ DESIGNS = [
 
 
 def replay(design: Design, seed: int) -> dict[str, list[float]]:
-    """For each cell, the mean false discovery proportion over all rounds and the mean power after the warm-up."""
+    """For each cell, the mean false discovery proportion over all rounds and the two powers after the warm-up."""
     federation = make_federation(
         design.task, design.split, workers=design.workers, seed=seed, rounds=design.rounds, training=design.training
     )
@@ -74,10 +74,11 @@ def replay(design: Design, seed: int) -> dict[str, list[float]]:
     for _ in range(design.rounds):
         honest = np.array([federation.upload(index, parts=2) for index in range(design.workers)])
         for staging, screener, outcomes in cells.values():
-            outcomes.append(errors(screener.screen(staging.replace_in(honest)), staging.byzantine))
+            screening = screener.screen(staging.replace_in(honest), federation.reference())
+            outcomes.append(errors(screening, staging.byzantine))
         federation.advance(honest.mean(axis=(0, 1)), honest)
     return {
-        cell: [float(np.mean(outcomes, axis=0)[0]), float(np.mean(outcomes[WARM_UP:], axis=0)[1])]
+        cell: [float(np.mean(outcomes, axis=0)[0]), *np.mean(outcomes[WARM_UP:], axis=0)[1:].tolist()]
         for cell, (_, _, outcomes) in cells.items()
     }
 
@@ -87,14 +88,9 @@ def main() -> None:
     for design in DESIGNS:
         trials = [remembered(replay, design, seed) for seed in seeds(design.federations)]
         for cell in trials[0]:
-            fdp, power = zip(*(trial[cell] for trial in trials), strict=True)
-            attack = ["none", estimate(fdp), ""] if cell == "0 none" else [cell, estimate(fdp), estimate(power)]
+            fdp, *powers = zip(*(trial[cell] for trial in trials), strict=True)
+            attack = ["none", estimate(fdp), "", ""] if cell == "0 none" else [cell, *map(estimate, (fdp, *powers))]
             rows.append([design.task, design.workers, design.split, *attack])
             rates.append(fdp)
-    margin = NormalDist().inv_cdf(1 - 0.05 / len(rates))
-    over = sum(np.mean(fdp) - margin * standard_error(fdp) > FDR for fdp in rates)
-    note = (
-        f"Of {len(rates)} cells, the highest FDR is {max(map(np.mean, rates)):.3f}, and {over} exceed {FDR} by more "
-        f"than {margin:.1f} standard errors\n(5% over all cells, by Bonferroni)."
-    )
-    publish("rates", ["Task", "Workers", "Split", "Attackers", "FDR", "Power"], rows, note)
+    note = f"Of {len(rates)} cells, the highest FDR is {max(map(np.mean, rates)):.3f}."
+    publish("rates", ["Task", "Workers", "Split", "Attackers", "FDR", "Dropped", "Named"], rows, note)

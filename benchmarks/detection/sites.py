@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,10 +31,11 @@ def _one_skewed(site: Site, labels: Tensor) -> Tensor:
 _CUT_FROM_IID: dict[str, Callable[[Site, Tensor], Tensor]] = {"sizes": _sizes, "one-skewed": _one_skewed}
 
 
-def make_federation(task_name: str, split: str, **settings: Any) -> Federation:
+def make_federation(task_name: str, split: str, path: Path | None = None, **settings: Any) -> Federation:
     cut = _CUT_FROM_IID.get(split)
-    config = Config.model_validate({"task": task_name, "data": {"split": "iid" if cut else split}, **settings})
-    task = whole = find_task(task_name, None)(config.for_workers())
+    source = {"split": "iid" if cut else split, "path": path}
+    config = Config.model_validate({"task": task_name, "data": source, **settings})
+    task = whole = find_task(task_name, config.data.path)(config.for_workers())
     if cut:
 
         def data(site: Site) -> TensorDataset:

@@ -1,11 +1,14 @@
-"""The time that the default rule takes to decode and screen a round."""
+"""The time that the default rule takes to decode and screen a round, and to hear sites."""
 
 from functools import partial
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+import fedsieve
 from benchmarks.detection.federation import Screener
-from benchmarks.rig.tables import publish
+from benchmarks.rig.tables import publish, seconds
 from benchmarks.rig.timing import seconds_a_call
 from fedsieve_common.codecs.interface import RoundKey, UploadKey
 from fedsieve_common.codecs.registry import make_codec
@@ -14,6 +17,8 @@ from fedsieve_common.config.detection import Detection
 from fedsieve_server.rounds.stacking import UpdateStack
 
 SIZES = ((8, 100_000), (8, 11_000_000), (50, 1_000_000), (200, 1_000_000), (1000, 1_000_000))
+# The first round, which warms up, and the last, which evaluates, are left out.
+HEARING_RUN: dict[str, Any] = {"workers": 10, "rounds": 10, "evaluate_every": 10, "processes": 1, "progress": False}
 
 
 def _measure(workers: int, size: int) -> list[object]:
@@ -47,3 +52,18 @@ def _measure(workers: int, size: int) -> list[object]:
 def main() -> None:
     header = ["Workers", "Parameters", "Coordinates", "Screening, ms", "With decoding, ms", "A worker, ms"]
     publish("screening", header, [_measure(*size) for size in SIZES])
+
+
+def hearings() -> None:
+    cases: dict[str, dict[str, Any]] = {
+        "No attacker, `dirichlet:0.3`": {"data": {"split": "dirichlet:0.3"}},
+        "2 `label-flip`": {"attack": {"kind": "label-flip", "workers": 2}},
+        "3 `backdoor`, heard in every round": {"attack": {"kind": "backdoor", "workers": 3}},
+    }
+    rows = []
+    for label, case in cases.items():
+        history = fedsieve.simulate("fashion-mnist-cnn", **case, **HEARING_RUN).history[1:-1]
+        whole = fmean(sum(record["seconds"].values()) for record in history)
+        screening = fmean(record["seconds"]["screen"] for record in history)
+        rows.append([label, seconds(whole), seconds(screening), f"{screening / whole:.1%}"])
+    publish("hearings", ["Run", "A round", "Screening", "Share"], rows)

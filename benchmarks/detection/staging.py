@@ -1,9 +1,15 @@
-"""Attacks by the names that the tables use."""
+"""Attacks by the names that the tables use, and runs in which a rule steers the training against them."""
 
-from benchmarks.detection.federation import Federation
+from collections.abc import Sequence
+
+import numpy as np
+
+from benchmarks.detection.federation import Federation, Screener
 from fedsieve.attacks.registry import byzantine_sites, make_conduct
-from fedsieve_common.arrays import Floats
+from fedsieve_common.arrays import Bools, Floats
 from fedsieve_common.config.attack import Attack
+from fedsieve_server.detection.interface import Screening
+from fedsieve_server.rounds.aggregation import counted_updates
 
 
 class Staging:
@@ -29,3 +35,21 @@ class Staging:
         for index in self.byzantine:
             updates[index] = self.upload(index, parts=2)
         return updates
+
+
+def steer(
+    federation: Federation, staging: Staging, screener: Screener, honest_only: bool = False, parts: int | None = None
+) -> list[Screening]:
+    """Plays every round in closed loop."""
+    config, screenings = federation.config, []
+    present = [index for index in range(config.workers) if not (honest_only and index in staging.byzantine)]
+    for _ in range(config.rounds):
+        updates = np.array([staging.upload(index, parts or screener.rule.parts(len(present))) for index in present])
+        screenings.append(screener.screen(updates, federation.reference()))
+        federation.advance(screenings[-1].aggregate, counted_updates(updates, screenings[-1]))
+    return screenings
+
+
+def flags(screenings: Sequence[Screening]) -> Bools:
+    """Rounds × workers."""
+    return np.array([[verdict.outcome == "flagged" for verdict in screening.verdicts] for screening in screenings])

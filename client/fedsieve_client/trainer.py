@@ -35,10 +35,12 @@ class Trainer:
     def data(self, site: Site) -> Any:
         return self._samples("data", site).dataset
 
-    def train(self, site: Site, job: Job, alter: Callable[[Any], Any] | None = None) -> Iterator[Delta]:
+    def train(
+        self, site: Site, job: Job, alter: Callable[[Any], Any] | None = None, steps: int | None = None
+    ) -> Iterator[Delta]:
         """What each part changed. A part starts from the replica, with a fresh optimizer and its own seeds."""
         samples = self._samples("data", site)
-        training = self.settings.training
+        training = self.settings.training.model_copy(update={"steps": steps}) if steps else self.settings.training
         for part, rows in enumerate(draw_rows(len(samples), training, job.parts, derive_seed(job.seed, "samples"))):
             self.binding.load()
             seed_generators(derive_seed(job.seed, "training", part))

@@ -44,6 +44,8 @@ class Task:
         train: `train(model, batches)` replaces the local loop; see `batches.lr` and `batches.round`.
         metrics: `metrics(model, batch)` gives a dict of means over the batch.
         evaluate: `evaluate(model)` gives a dict of numbers, in place of the coordinator's own test.
+        reference_data: `reference_data()` gives samples that the coordinator trusts, on which it hears a site that
+            differs. By default they are taken out of `test_data`.
     """
 
     model: Callable[[], nn.Module]
@@ -57,6 +59,7 @@ class Task:
     train: Callable[[Any, Batches], object] | None = None
     metrics: Callable[[Any, Any], Mapping[str, Any]] | None = None
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None
+    reference_data: Callable[[], Any] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -81,6 +84,7 @@ _ARGUMENTS = {
     "model": (),
     "data": ("site",),
     "test_data": (),
+    "reference_data": (),
     "validation_data": ("site",),
     "collate": ("samples",),
     "loss": ("model", "batch"),

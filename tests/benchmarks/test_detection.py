@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 import fedsieve
 from benchmarks.detection import fast_sgd
 from benchmarks.detection.federation import Federation, Screener
-from benchmarks.detection.staging import Staging
+from benchmarks.detection.staging import Staging, steer
 from fedsieve.tasks.fashion_mnist import mlp
 from fedsieve_common.config.schema import Config
 
@@ -25,10 +25,7 @@ def make_federation(**hooks):
 
 def test_its_federation_trains_the_model_that_simulate_does():
     federation = make_federation()
-    staging, screener = Staging(federation, "ipm", 1), Screener(federation.config.detection)
-    for _ in range(SETTINGS["rounds"]):
-        updates = np.array([staging.upload(index, parts=2) for index in range(SETTINGS["workers"])])
-        federation.advance(screener.screen(updates).aggregate, updates)
+    steer(federation, Staging(federation, "ipm", 1), Screener(federation.config.detection))
     task = fedsieve.Task(model=mlp, data=noise_images)
     result = fedsieve.simulate(task=task, attack={"kind": "ipm"}, processes=1, progress=False, **SETTINGS)
     weights = torch.nn.utils.parameters_to_vector(result.model.parameters()).detach().numpy()

@@ -31,3 +31,9 @@ def pad(turn: Turn) -> Iterator[Delta]:
     parts = alie(replace(turn, disguise=True))
     # Apart by 1.5 times a half's noise, their mirror score reaches the cap and their own distance grows least.
     return split_apart(parts, turn.own_noise(1.5 * turn.survey().noise, part=2)) if turn.job.parts > 1 else parts
+
+
+def framing(turn: Turn) -> Iterator[Delta]:
+    """Copies the first honest site's update, so that it looks like one of the colluders."""
+    ((victim, job),) = turn.plot.jobs(turn.plot.honest[:1], turn.site, turn.job)
+    return turn.trainer.train(victim, job)

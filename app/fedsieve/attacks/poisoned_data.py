@@ -47,15 +47,21 @@ def shifted_inputs(turn: Turn) -> Iterator[Delta]:
 
 def backdoor(turn: Turn) -> Iterator[Delta]:
     """Half of each batch gets the trigger and class 0, and the update is multiplied by `strength`."""
-
-    def plant(inputs: Tensor, labels: Tensor) -> list[Tensor]:
-        count = (len(labels) + 1) // 2
-        target = torch.full_like(labels[:count], BACKDOOR_LABEL)
-        return [torch.cat([with_trigger(inputs)[:count], inputs[count:]]), torch.cat([target, labels[count:]])]
-
-    for part in turn.train(_on_pairs(plant, "backdoor")):
+    for part in turn.train(_on_pairs(_plant, "backdoor")):
         part.weights *= turn.strength
         yield part
+
+
+def diligent_backdoor(turn: Turn) -> Iterator[Delta]:
+    """`backdoor`, trained for `strength` times the steps, so that the update also lowers the loss on clean samples."""
+    steps = max(1, round(turn.strength * turn.trainer.settings.training.steps))
+    return turn.trainer.train(turn.site, turn.job, _on_pairs(_plant, "diligent-backdoor"), steps)
+
+
+def _plant(inputs: Tensor, labels: Tensor) -> list[Tensor]:
+    count = (len(labels) + 1) // 2
+    target = torch.full_like(labels[:count], BACKDOOR_LABEL)
+    return [torch.cat([with_trigger(inputs)[:count], inputs[count:]]), torch.cat([target, labels[count:]])]
 
 
 def with_trigger(inputs: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ TACTICS: dict[str, tuple[Tactic, float]] = {
     "label-flip": (poisoned_data.label_flip, 1.0),
     "shifted-inputs": (poisoned_data.shifted_inputs, 1.0),
     "backdoor": (poisoned_data.backdoor, 1.0),
+    "diligent-backdoor": (poisoned_data.diligent_backdoor, 5.0),
     "sign-flip": (tampering.sign_flip, 4.0),
     "scale": (tampering.scale, 10.0),
     "noise": (tampering.noise, 5.0),
@@ -27,6 +28,8 @@ TACTICS: dict[str, tuple[Tactic, float]] = {
     "alie": (colluding.alie, 1.5),
     "random-gradient": (colluding.random_gradient, 1.1),
     "pad": (colluding.pad, 1.5),
+    "padding": (tampering.padding, 4.0),
+    "framing": (colluding.framing, 1.0),
     "stealth": (stealth.stealth, 1.0),
     "one-tensor": (stealth.one_tensor, 1.0),
 }

@@ -13,8 +13,9 @@ from fedsieve_common.messages import Job
 from fedsieve_common.model.binding import Delta
 from fedsieve_common.seeds import derive_seed
 from fedsieve_server.detection.base import FEWEST_WORKERS
-from fedsieve_server.detection.cloud import GROSS
+from fedsieve_server.detection.constants import APART
 from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.memos import Past
 
 _HALVINGS = 6
 _BUFFER_POISON = 1e3
@@ -44,12 +45,12 @@ def _just_inside(turn: Turn, direction: Floats) -> Iterator[Delta]:
 
 
 def _rehearse(turn: Turn, direction: Floats) -> float:
-    """The longest step along `direction` at which no attacker scores above the round's highest mirror score.
+    """The longest step along `direction` at which no attacker scores above the round's highest null score.
 
     That score stands in for the threshold, which depends on rounds that an attacker's process may have missed.
     """
     plot, survey = turn.plot, turn.survey()
-    low, high = 0.0, math.sqrt(GROSS) * survey.spread
+    low, high = 0.0, APART * survey.spread
     if len(plot.honest) + len(plot.byzantine) < FEWEST_WORKERS:
         return high
     halved = replace(turn.job, parts=2)
@@ -70,10 +71,9 @@ def _rehearse(turn: Turn, direction: Floats) -> float:
             _as_screened(turn, job, (replace(survey.mean, weights=half + step) for half in halves))
             for job, halves in disguised
         ]
-        evidence = examine(np.array(forged + honest), Detection().tolerance)
-        unseen = (
-            evidence.score[: len(forged)].max() <= evidence.mirror.max() and not evidence.gross[: len(forged)].any()
-        )
+        updates = np.array(forged + honest)
+        evidence = examine(updates, list(map(str, range(len(updates)))), Detection(), Past([]))
+        unseen = evidence.strict.highest[: len(forged)].max() <= evidence.pool.max()
         low, high = (reach, high) if unseen else (low, reach)
     return low
 

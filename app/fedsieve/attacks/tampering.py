@@ -41,6 +41,14 @@ def mirror(turn: Turn) -> Iterator[Delta]:
     return split_apart(parts, turn.own_noise(2 * float(np.linalg.norm(parts[0].weights))))
 
 
+def padding(turn: Turn) -> Iterator[Delta]:
+    """A flipped update whose halves lie `strength` times as far apart, to inflate the null and hide under it."""
+    parts = [replace(part, weights=-part.weights) for part in turn.train()]
+    if len(parts) == 1:
+        return iter(parts)
+    return split_apart(parts, (turn.strength - 1) / 2 * (parts[0].weights - parts[1].weights))
+
+
 def free_rider(turn: Turn) -> Iterator[Delta]:
     """No training: zeros, or under `disguise` noise alone."""
     nothing = np.zeros(turn.trainer.layout.size, np.float32)

@@ -91,6 +91,12 @@ def _try_coordinator(model: GlobalModel, trainer: Trainer) -> Iterator[Finding]:
         yield "Test", f"before training, {metrics_text(model.evaluate())}"
     elif trainer.task.validation_data is None:
         yield "WARNING", "the task has no test_data, validation_data or evaluate, so a run will show no metrics"
+    if model.trusted_samples:
+        source = "from reference_data" if trainer.task.reference_data else "taken out of the test data"
+        yield (
+            "Trusted",
+            f"{counted(len(model.trusted_samples), 'sample')} {source}, on which a site that differs is heard",
+        )
     download = trainer.replica.snapshot_size if model.binding.replica.digest() != trainer.replica.digest() else 0
     if model.frozen_digest != trainer.binding.frozen_digest():
         download += sum(map(len, model.binding.frozen_sections()))

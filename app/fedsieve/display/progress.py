@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -12,10 +13,12 @@ from rich.table import Column
 from fedsieve.display.wording import metrics_text, saving_text
 from fedsieve_common.config.schema import Config
 from fedsieve_common.text import byte_size, name_list
-from fedsieve_server.store.history import RoundRecord
+from fedsieve_server.store.history import RoundRecord, is_reduced
 from fedsieve_server.store.tally import Tally
 
 log = logging.getLogger("fedsieve")
+
+_MOST_NEWS = 12  # sentences about workers in one round; the rest wait for the next
 
 type Show = Callable[[RoundRecord, Tally], None]
 
@@ -59,12 +62,15 @@ def showing_progress(config: Config, enabled: bool) -> Iterator[Show]:
     )
     bar_task = bar.add_task("starting", total=config.rounds)
     said = {"note": "", "compression": ""}
+    told: dict[str, str] = {}
 
     def show(record: RoundRecord, tally: Tally) -> None:
         for key, text in (("note", record["note"]), ("compression", record["compression"])):
             if text and text != said[key]:
                 log.info("Round %d: %s", record["round"], text)
             said[key] = text
+        for line in islice(_news(record, told), _MOST_NEWS):
+            log.info("Round %d: %s", record["round"], line)
         if bar.disable:
             log.info("Round %d/%d: %s", record["round"], config.rounds, _round_text(record, record["metrics"], tally))
         else:
@@ -83,11 +89,26 @@ def _running(bar: Progress) -> Iterator[None]:
         yield
 
 
+def _news(record: RoundRecord, told: dict[str, str]) -> Iterator[str]:
+    """A sentence for each worker that is newly dropped or counted for less. `told` keeps what was last said."""
+    for name, verdict in record["verdicts"].items():
+        fate = "was dropped" if verdict["outcome"] == "flagged" else "was kept" if is_reduced(verdict) else ""
+        if not fate:
+            told.pop(name, None)
+        elif told.get(name) != fate:
+            told[name] = fate
+            yield f"{name} {fate}: {verdict['reason']}."
+
+
 def _round_text(record: RoundRecord, metrics: dict[str, float], tally: Tally) -> str:
+    reduced = [
+        f"{name} at {verdict['weight']:.0%}" for name, verdict in record["verdicts"].items() if "weight" in verdict
+    ]
     parts = [
         metrics_text(metrics),
         f"{len(record['workers'])} answered",
         f"dropped {name_list(record['flagged'], 4)}" if record["flagged"] else "",
+        f"counted {name_list(reduced, 4)}" if reduced else "",
         f"{byte_size(tally.bytes['up'] + tally.bytes['down'])} so far ({saving_text(tally.bytes)})",
     ]
     return "; ".join(filter(None, parts))

@@ -43,6 +43,7 @@ def _worker_lines(summary: Mapping[str, Any]) -> Iterator[str]:
     ]
     if passing:
         yield f"Dropped in a few rounds, as can happen to honest workers: {name_list(passing)}."
+    yield from _kept_lines(workers)
     refused = [name for name, worker in workers.items() if worker["refused"]]
     for name in refused[:_MOST_WORKERS_LISTED]:
         times, reason = counted(workers[name]["refused"], "time"), workers[name]["refusal_reason"]
@@ -53,6 +54,23 @@ def _worker_lines(summary: Mapping[str, Any]) -> Iterator[str]:
             f"The staged attackers were {name_list(summary['byzantine'])}: "
             f"power {rates['power']:.2f}, false discovery proportion {rates['fdp']:.2f}."
         )
+
+
+def _kept_lines(workers: Mapping[str, Any]) -> Iterator[str]:
+    """A summary of the first release has neither count."""
+    reduced = sorted(
+        (name for name in workers if workers[name].get("reduced")), key=lambda name: -workers[name]["reduced"]
+    )
+    if reduced:
+        yield "Kept, but counted for less:"
+    for name in reduced[:_MOST_WORKERS_LISTED]:
+        worker = workers[name]
+        yield f"  {name} in {worker['reduced']} of {worker['rounds']} rounds. Last, {worker['reduction_reason']}"
+    if len(reduced) > _MOST_WORKERS_LISTED:
+        yield f"  and {len(reduced) - _MOST_WORKERS_LISTED} more, listed in summary.json"
+    differing = [name for name, worker in workers.items() if 2 * worker.get("differed", 0) > worker["rounds"]]
+    if differing:
+        yield f"Differed from the rest in most rounds, as real sites do, and were kept: {name_list(differing)}."
 
 
 def _byte_lines(summary: Mapping[str, Any]) -> Iterator[str]:

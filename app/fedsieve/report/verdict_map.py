@@ -15,7 +15,7 @@ MOST_COLUMNS = 2048
 LEAST_COLUMNS = 8
 
 # Each counts a worker's rounds, except `heat`, which adds up how far its scores stood out, from 0 to 1 a round.
-PLANES = ("kept", "clipped", "flagged", "refused", "missing", "heat")
+PLANES = ("kept", "differs", "clipped", "flagged", "refused", "missing", "heat")
 _PLANE = {name: index for index, name in enumerate(PLANES)}
 _HOTTEST_RATIO = 64  # of a score to the round's median
 _HEAT_STEPS = 15

@@ -19,6 +19,8 @@ BUILT_IN = {
     "fashion-mnist": "fedsieve.tasks.fashion_mnist:build_mlp",
     "fashion-mnist-cnn": "fedsieve.tasks.fashion_mnist:build_cnn",
     "cifar10": "fedsieve.tasks.cifar10:build",
+    "heart": "fedsieve.tasks.heart:build",
+    "tcga-brca": "fedsieve.tasks.tcga_brca:build",
     "text": "fedsieve.tasks.text:build",
 }
 

@@ -20,7 +20,9 @@ class Dense(Codec):
     def decode(self, payload: bytes, key: UploadKey) -> Floats:
         return Plain().decode(payload, self.size, 0, UPLOAD_LIMIT)
 
-    def encode_step(self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey) -> bytes:
+    def encode_step(
+        self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey, remainder: Floats | None = None
+    ) -> bytes:
         return Plain().encode(self._checked(aggregate), 0, STEP_LIMIT)
 
     def add_step(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsieve_common.arrays import Floats
+from fedsieve_common.codecs.projection import Space
 from fedsieve_common.config.compression import Compression
 from fedsieve_common.seeds import derive_seed
 
@@ -68,8 +69,13 @@ class Codec(ABC):
         """The finite coordinates that get screened, in a space common to the round. Raises `PayloadError`."""
 
     @abstractmethod
-    def encode_step(self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey) -> bytes:
-        """The broadcast. `aggregate` is in `decode`'s space; `shares` is None unless it is their weighted sum."""
+    def encode_step(
+        self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey, remainder: Floats | None = None
+    ) -> bytes:
+        """The broadcast. `aggregate` is in `decode`'s space; `shares` is None unless it is their weighted sum.
+
+        `remainder` is any part of `aggregate` that the shares do not account for.
+        """
 
     @abstractmethod
     def add_step(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:
@@ -78,6 +84,10 @@ class Codec(ABC):
     @abstractmethod
     def describe(self, key: RoundKey) -> str:
         """One line on the settings in force. It holds the word WARNING if they are costing accuracy."""
+
+    def screened_space(self, key: RoundKey) -> Space:
+        """The space of `decode`'s coordinates."""
+        return Space()
 
     def restriction(self, key: UploadKey) -> Restriction | None:
         """The space inside which this part must be trained, if the scheme has one."""

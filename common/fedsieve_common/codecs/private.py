@@ -18,7 +18,7 @@ from fedsieve_common.codecs.dense import Dense
 from fedsieve_common.codecs.interface import Codec, RoundKey, Shapes, Share, UploadKey
 from fedsieve_common.codecs.kernels.blocks import padded
 from fedsieve_common.codecs.limits import UPLOAD_LIMIT, check_sendable
-from fedsieve_common.codecs.projection import add_expansion, project
+from fedsieve_common.codecs.projection import Space, add_expansion, project
 from fedsieve_common.codecs.subspace import Subspace
 from fedsieve_common.config.compression import Compression
 from fedsieve_common.errors import PayloadError
@@ -107,12 +107,20 @@ class PrivateSpaces(Codec):
             raise PayloadError("the update lies outside the space that is screened")
         return seen * np.float32(norm / seen_norm) if norm else seen
 
-    def encode_step(self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey) -> bytes:
+    def screened_space(self, key: RoundKey) -> Space:
+        if self._width <= self._screened:
+            return self._downlink.screened_space(key)
+        before = self._before.screened_space(key).projections if self._before else ()
+        return Space((*before, (self._screened, derive_seed(key.seed, "screen"))))
+
+    def encode_step(
+        self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey, remainder: Floats | None = None
+    ) -> bytes:
         if self._width <= self._screened:
             return self._downlink.encode_step(aggregate, None, key)
         step = np.zeros(self._length, np.float32)
-        if shares is None:
-            add_expansion(aggregate, derive_seed(key.seed, "screen"), step)
+        if (unshared := aggregate if shares is None else remainder) is not None:
+            add_expansion(unshared, derive_seed(key.seed, "screen"), step)
         for share in shares or ():
             update = self._read(share.payload, share.key)
             update *= np.float32(share.coefficient)

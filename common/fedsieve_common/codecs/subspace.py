@@ -11,7 +11,7 @@ from fedsieve_common.codecs.coder import PLAIN_BITS, Coder, bits_to_fill, byte_b
 from fedsieve_common.codecs.interface import Codec, RoundKey, Shapes, Share, UploadKey
 from fedsieve_common.codecs.kernels.blocks import padded
 from fedsieve_common.codecs.limits import STEP_LIMIT, UPLOAD_LIMIT
-from fedsieve_common.codecs.projection import add_expansion, project
+from fedsieve_common.codecs.projection import Space, add_expansion
 from fedsieve_common.codecs.quantizer import best_coder
 from fedsieve_common.config.compression import Compression
 from fedsieve_common.seeds import derive_seed
@@ -62,8 +62,11 @@ class Subspace(Codec):
     def width(self, key: RoundKey) -> int:
         return self._layout(key).width
 
+    def screened_space(self, key: RoundKey) -> Space:
+        return Space(((self.width(key), derive_seed(key.seed, "subspace")),))
+
     def project(self, vector: Floats, key: RoundKey) -> Floats:
-        return project(self._checked(vector), self.width(key), derive_seed(key.seed, "subspace"))
+        return self.screened_space(key).project(self._checked(vector))
 
     def upload_limit(self, key: UploadKey) -> int:
         layout = self._layout(key.round)
@@ -77,7 +80,9 @@ class Subspace(Codec):
         layout = self._layout(key.round)
         return layout.upload(key.parts).decode(payload, layout.width, key.derive("values"), UPLOAD_LIMIT)
 
-    def encode_step(self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey) -> bytes:
+    def encode_step(
+        self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey, remainder: Floats | None = None
+    ) -> bytes:
         return self._layout(key).step.encode(aggregate, derive_seed(key.seed, "step"), STEP_LIMIT)
 
     def add_step(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:

@@ -10,6 +10,7 @@ Kind = Literal[
     "label-flip",
     "shifted-inputs",
     "backdoor",
+    "diligent-backdoor",
     "sign-flip",
     "scale",
     "noise",
@@ -20,6 +21,8 @@ Kind = Literal[
     "alie",
     "random-gradient",
     "pad",
+    "padding",
+    "framing",
     "stealth",
     "one-tensor",
 ]
@@ -37,8 +40,8 @@ class Attack(Section):
     def _options_apply(self) -> Self:
         if self.disguise and self.kind not in DISGUISABLE:
             raise ValueError(f"disguise applies only to {', '.join(DISGUISABLE)}; remove it")
-        if self.strength is not None and self.kind == "free-rider":
-            raise ValueError("free-rider has no strength; remove it")
+        if self.strength is not None and self.kind in ("free-rider", "framing"):
+            raise ValueError(f"{self.kind} has no strength; remove it")
         if self.kind == "label-flip" and (self.strength or 1) > 1:
             raise ValueError("the strength of label-flip is the share of labels flipped; lower it to 1 or less")
         return self

@@ -52,9 +52,9 @@ class Binding:
         self._buffers = BoundBuffers(model, self.layout.having("buffer"), self.replica.buffers)
         self._counters = BoundBuffers(model, self.layout.having("counter"), self.replica.counters)
 
-    def load(self) -> None:
-        """Sets the module to the replica."""
-        np.copyto(self.flat, self.replica.weights)
+    def load(self, weights: Floats | None = None) -> None:
+        """Sets the module to the replica, or to other `weights` with the replica's buffers."""
+        np.copyto(self.flat, self.replica.weights if weights is None else weights)
         self._twins = {}
         for index in self._copied():
             self.parameters[index].detach().copy_(self._views[index])

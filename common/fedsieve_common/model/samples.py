@@ -3,8 +3,9 @@
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -53,6 +54,11 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def subset(self, rows: Integers) -> Self:
+        part = copy(self)
+        part.dataset = Subset(self.dataset, rows.tolist())
+        return part
 
     def batches(self, rows: Sequence[Integers], device: torch.device) -> Iterator[Any]:
         """A batch for each list of sample numbers."""

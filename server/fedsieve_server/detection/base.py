@@ -25,6 +25,9 @@ class RobustRule(ABC):
     def parts(self, workers: int) -> int:
         return 2 if self.halves and workers >= FEWEST_WORKERS else 1
 
+    def hears(self, workers: int) -> bool:
+        return False
+
     def check(self, workers: int) -> None:
         return
 

@@ -1,156 +1,218 @@
-"""What one round's halves say about each worker, for `bymi-pooled`. docs/detection.md explains the scores."""
+"""The first question of `bymi-pooled`: who differs from the cohort, and who by more than honest sites do?"""
 
-from dataclasses import dataclass
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from fedsieve_common.arrays import Bools, Doubles, Floats
-from fedsieve_server.detection.cloud import Cloud
-from fedsieve_server.detection.geometry import MAD_TO_DEVIATION, lowest, median
+from fedsieve_common.arrays import Bools, Doubles, Floats, Integers
+from fedsieve_common.config.detection import Detection
+from fedsieve_server.detection.cloud import Cloud, Deviations
+from fedsieve_server.detection.constants import APART, FAR, NEWEST, PLAUSIBLE, TELLING, UNEVEN
+from fedsieve_server.detection.geometry import lowest, median, median_deviation, whole_updates
+from fedsieve_server.detection.memos import HARMFUL, Past, Records
+from fedsieve_server.detection.pool import discoveries
+from fedsieve_server.detection.scores import Allowances, Scores, score
 
-CAP = 3.0  # on a mirror score, and so on what padding the pool can gain
-SUSPECT = 1.5  # a score above it keeps a worker out of the centre
-BLOC = 3.0  # a bias that several workers share counts this many times
-TORN = 1e3  # times the gross distance: halves this far apart are gross wherever their mean lies
-
-# In units of the sampling noise, which is a squared length.
-SILENT = 1e-6  # an update shorter than this is none at all
-QUIET = 0.5  # less noise than this counts against a worker
-LEAST_BIAS = 0.1  # allowed even where the median worker has no bias
-LEAST_SHARED = 0.03  # goes undiscounted even then
-APART = (1.25, 2.0)  # over this range of the median worker's squared bias, discounts fade and allowances widen
-MOST_EXCUSED = 20.0  # the most that a worker's own noise can excuse
-
-# Once the model has fitted its data, the noise is a remnant, and a site with one hard sample stands far out of it.
-# Discounting that site would leave the sample unlearnt, and so end in a flag. Its deviation is tiny, and is allowed.
-SETTLED = 0.2  # of the run's highest noise
-MOST_SLACK = 8.0  # in units of the present noise
-
-# What `tolerance = 1` allows before a flag.
-OWN_BIAS = 6.0  # times the median worker's squared bias
-LIKENESS = 2.0  # times what the median worker has in common with the worker most like it
-SCATTERS = 5.0  # standard deviations of what the others have in common with a bloc
-SHARED_BIAS = 3.0  # but at most this many times the median worker's squared bias
-EVEN_NOISE = 0.1  # up to this relative deviation between workers, noise excuses nothing
+WITNESSES = 128  # each worker is compared with at most this many others
+_MOST_PASSES = 4
+_TORN = 1e4  # a ratio of squared lengths
+_MOST_LAG = 2 * PLAUSIBLE  # that one round adds to a running mean
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """An entry a worker. An honest worker's `alone` and `mirror` lie near 1, and its `bloc` at or below that."""
-
-    distance: Doubles  # squared, from the centre, in units of the sampling noise
-    alone: Doubles
-    bloc: Doubles
-    mirror: Doubles
-    discount: Doubles  # the share of its weight that it keeps
-    gross: Bools
-    silent: Bools
-    leeway: float  # added to the squared clipping radius
-    noise: float
+    means: Deviations
+    noises: Deviations
+    strict: Scores  # against "its data is like everyone's"
+    pool: Doubles
+    named: Bools  # the strict scores that pass Benjamini-Hochberg
+    outlying: Bools  # those that would pass even against the spread between sites
+    twins: Bools  # whose update is all but another's
+    balance: Doubles  # the lag that each site's distance explains
+    lenience: float  # the share of the allowances that this federation gets
+    excused: Doubles  # the squared distance that each site's own noise explains
+    scales: tuple[float, float, float]  # this round's own, for its memo
+    records: Records  # which the hearings go on to change
 
     @property
-    def score(self) -> Doubles:
-        return np.maximum(self.alone, self.bloc)
+    def deviation(self) -> Doubles:
+        return np.sqrt(self.means.distance / self.noises.typical)
+
+    @property
+    def apart(self) -> Bools:
+        """Who stands out of the crowd, now or of late."""
+        return np.asarray(np.maximum(self.records["level"], self.means.level) > math.log(APART))
+
+    @property
+    def lagging(self) -> Bools:
+        """Who has of late pulled against the others, by more than chance makes of a running mean."""
+        return np.asarray(self.records["lag"] > PLAUSIBLE * math.sqrt(NEWEST / (2 - NEWEST)))
+
+    @property
+    def idle(self) -> Bools:
+        """Who has sent nothing but zeros. An honest site may do so at times, as Cox's model does without a death."""
+        return np.asarray(~self.records["trained"])
+
+    @property
+    def torn(self) -> Bools:
+        """Whose halves lie absurdly far apart, and yet cancel. Their rounding errors would swamp everyone else."""
+        return self.noises.distance > _TORN * np.maximum(self.means.distance, self.means.typical + self.noises.typical)
+
+    @property
+    def harmful(self) -> Bools:
+        """Who has been shown to raise the loss on the trusted samples. A far site needs less showing."""
+        bar = np.clip(PLAUSIBLE * np.sqrt(FAR) * np.exp(-self.records["excess"] / 2), TELLING, PLAUSIBLE)
+        return np.asarray(self.records["credit"] < -np.where(self.records["standing"] == HARMFUL, TELLING, bar))
+
+    @property
+    def suspect(self) -> Bools:
+        """Who is due a hearing."""
+        return self.named | self.lagging | self.harmful
+
+    @property
+    def radius(self) -> float:
+        """The squared distance to which a site is clipped if it is kept. The operator's tolerance widens it."""
+        return max(max(self.lenience, 1) * APART**2 * self.means.typical, self.lenience * FAR * self.noises.typical)
+
+    def lenient(self, can_hear: bool) -> Scores:
+        """Against "it differs no more than honest sites here may". A site that does harm loses that allowance."""
+        means, harmful = self.means, self.harmful
+        lenience = np.where(harmful, 0, self.lenience)
+
+        def most(spread: Doubles | float) -> Doubles:
+            return np.maximum(APART * PLAUSIBLE * spread, means.typical)
+
+        shared = lenience[:, None] * most(means.shared_spread)
+        if not can_hear:
+            # Like sites that were taken for colluders could never be cleared, so they may differ as much as one site.
+            shared = np.maximum(shared, (self._honest_distance * ~self.twins)[:, None])
+        allowed = Allowances(
+            distance=np.where(harmful, self.excused, self._honest_distance),
+            shared=shared,
+            lag=lenience * most(means.lag_spread) + self.balance,
+        )
+        scores = score(means, self.noises, allowed)
+        # The harm is evidence too, in the same unit. It is not held against one of the crowd, since some site must
+        # always be the least like the trusted samples.
+        harm = np.where(harmful, -self.records["credit"], 0)
+        alone = np.where(self.apart, scores.alone + harm, np.where(harmful & (self.lenience > 0), 0, scores.alone))
+        return Scores(alone, scores.bloc, scores.lag + harm * self.lagging)
+
+    @property
+    def _honest_distance(self) -> Doubles:
+        among_sites = min(APART * max(self.means.plausible_ratio, APART), FAR) * self.means.typical
+        return self.lenience * max(FAR * self.noises.typical, among_sites) + self.excused
 
 
-def examine(updates: Floats, tolerance: float, high_noise: float = 0.0) -> Evidence:
+def examine(updates: Floats, names: Sequence[str], settings: Detection, past: Past) -> Evidence:
     """`updates` is workers × 2 × coordinates, with three workers or more."""
-    cloud = Cloud(updates)
-    near, majority = ~cloud.far, len(updates) // 2 + 1
-    # Colluders drag the centre, which hides them. So start from the majority that has least in common with anyone,
-    # and then take back all who look honest from there.
-    start = near & lowest(np.where(near, cloud.view(near / near.sum()).shared, np.inf), majority)
-    trial = _Scoring(cloud, start / start.sum(), start, tolerance, high_noise).evidence()
-    scores = np.where(near, trial.score, np.inf)
-    core = near & ((scores <= SUSPECT) | lowest(scores, majority))
-    shares = core * trial.discount
-    return _Scoring(cloud, shares / shares.sum(), core, tolerance, high_noise).evidence()
+    halved = updates[:, 0] - updates[:, 1]
+    halved *= 0.5
+    witnesses = _witnesses(halved)
+    means = Cloud(whole_updates(updates), witnesses)
+    differences = Cloud(halved, witnesses, means.centre)
+    empty = (means.lengths == 0) & (median(means.lengths) > 0)
+    twins, copies = differences.twins(means)
+    records, noise = past.latest(names), median(differences.lengths)
+
+    def without(suspects: Bools, radius: float = APART**2) -> Evidence:
+        of_means, of_noises = (cloud.deviations(suspects, copies, noise, radius) for cloud in (means, differences))
+        return _weigh(of_means, of_noises, empty, twins, records, settings, past)
+
+    # Attackers drag the centre and widen the spread, so both are estimated again without those found.
+    evidence, suspects = _settled(without, records["standing"] < 0, lambda found: found.outlying)
+    unexplained = suspects & ~evidence.harmful & ~twins
+    if _is_population(unexplained) and evidence.scales[2] > UNEVEN:
+        # The rest is not uniform either. The centre has slid into the larger of two populations, so start again.
+        evidence, _ = _settled(partial(without, radius=FAR), suspects & ~unexplained, _few_outlying)
+    return evidence
 
 
-class _Scoring:
-    """The scores from one centre. `core` marks the workers whose medians say what is usual."""
-
-    def __init__(self, cloud: Cloud, shares: Doubles, core: Bools, tolerance: float, high_noise: float) -> None:
-        self.cloud, self.core, self.tolerance = cloud, core, tolerance
-        self.view = view = cloud.view(shares)
-        typical, noise = self.usual(view.distances), self.usual(cloud.spread)
-        # Halves that are copies of each other show no noise; the spread between workers must then stand in.
-        least = max(cloud.resolution, typical if noise <= SILENT * typical else 0.0)
-        self.units = np.maximum(_median_of_others(cloud.spread, core), least)
-        self.noise = max(noise, least)
-        self.slack = min(tolerance, 1) * min(max(SETTLED * high_noise - self.noise, 0.0), MOST_SLACK * self.noise)
-        self.bias = max(typical - self.noise, 0.0)
-        # Where sites differ this much, each may be all that holds the model to its data. A site that counted for less
-        # would see the model drift away, deviate more, and count for less again.
-        self.apart = float(np.interp(self.bias / self.noise, APART, (0, 1)))
-        self.common = self.usual(view.shared)
-        # A small cohort cannot show its scatter; the typical bias then stands in.
-        self.scatter = 0.5 * self.bias if view.scatter is None else view.scatter
-        # Sites with like data share a bias, but never their sampling noise: copies get no allowance.
-        self.independence = np.minimum(view.gap / (QUIET * self.noise), 1) ** 2
-
-    def usual(self, values: Doubles) -> float:
-        return median(values[self.core])
-
-    def deviation(self, values: Doubles) -> float:
-        return MAD_TO_DEVIATION * self.usual(np.abs(values - self.usual(values)))
-
-    def evidence(self) -> Evidence:
-        cloud, view = self.cloud, self.view
-        distance, spread = view.distances / self.units, cloud.spread / self.units
-        # Where noise differs between workers, as on small sites late in training, a noisy worker may lie further out.
-        unevenness = max(self.deviation(cloud.spread) / self.noise / EVEN_NOISE - 1, 0) ** 2
-        excused = np.minimum(np.maximum(spread - 1, 0), self.tolerance * min(unevenness, MOST_EXCUSED))
-        allowance = OWN_BIAS * self.bias / self.noise + LEAST_BIAS
-        # The default tolerance spares nobody from being clipped or dropped at once; what the operator adds to it does.
-        leeway = max(self.tolerance - 1, 0) * allowance + self.slack / self.noise
-        astray = cloud.far & ((distance - excused - leeway) * self.units > cloud.bound)
-        return Evidence(
-            distance=view.distances / self.noise,
-            alone=_lean(distance, spread) - np.maximum(excused, self.tolerance * allowance) - self.slack / self.noise,
-            bloc=self._bloc_scores(),
-            mirror=np.minimum(_lean(spread, distance), CAP),
-            discount=np.minimum(self._bloc_discounts(), self._lag_discounts()) ** (1 - self.apart),
-            gross=astray | (cloud.spread > TORN * cloud.bound),
-            silent=np.maximum(cloud.lengths, cloud.spread) < SILENT * median(cloud.spread),
-            leeway=leeway + self.apart * allowance / 2,
-            noise=self.noise,
-        )
-
-    def _bloc_scores(self) -> Doubles:
-        uneven = np.minimum(SCATTERS * self.scatter, SHARED_BIAS * self.bias)
-        uneven = self.tolerance * np.maximum(uneven, self.apart * OWN_BIAS * self.bias)
-        # Among many workers some are alike by chance, so this much is allowed without any tolerance.
-        chance = max(self.tolerance, 1) * LIKENESS * max(self.usual(self.view.likeness), 0)
-        allowed = self.independence * (np.maximum(uneven, chance) + self.tolerance * LEAST_BIAS * self.noise)
-        return np.asarray(1 + BLOC * (self.view.shared - self.common - allowed) / self.noise, np.float64)
-
-    def _bloc_discounts(self) -> Doubles:
-        """Starts well before a flag does, since a wrong discount costs an honest worker little."""
-        common = max(self.common, 0)
-        allowed = np.maximum(self.scatter, common) * self.independence + LEAST_SHARED * self.noise
-        limit = common + max(self.tolerance, 1) * allowed
-        return np.asarray(limit / np.maximum(self.view.shared, limit), np.float64)
-
-    def _lag_discounts(self) -> Doubles:
-        """For pulling against the cohort, which is how a deviation too small to flag does the most harm."""
-        pace = self.usual(self.view.headway)
-        allowed = max(
-            2 * self.deviation(self.view.headway), (abs(pace) + max(self.common, 0)) / 4, self.cloud.resolution
-        )
-        limit = max(self.tolerance, 1) * allowed + self.slack / MOST_SLACK
-        return (limit / np.maximum(pace - self.view.headway, limit)) ** 2
+def _settled(
+    without: Callable[[Bools], Evidence], suspects: Bools, suspected: Callable[[Evidence], Bools]
+) -> tuple[Evidence, Bools]:
+    """The evidence once leaving out the suspects, who are a minority, finds no others."""
+    for _ in range(_MOST_PASSES):
+        evidence = without(suspects)
+        found = suspected(evidence) | evidence.harmful
+        found &= lowest(np.where(found, -evidence.strict.highest, np.inf), (len(found) - 1) // 2)
+        if np.array_equal(found, suspects):
+            break
+        suspects = found
+    return evidence, suspects
 
 
-def _lean(size: Doubles, image: Doubles) -> Doubles:
-    """`size`, raised where its mirror image is implausibly small. Swapping the two gives the mirror score."""
-    return np.where(image < QUIET, size + 2 * (QUIET - image), size)
+def _is_population(workers: Bools) -> bool:
+    return int(workers.sum()) > math.ceil(len(workers) / 4)
 
 
-def _median_of_others(values: Doubles, core: Bools) -> Doubles:
-    """For each worker, the median over the rest of the core. With its own value in, mirrors would vary too little."""
-    ordered = np.sort(values[core])
-    others = len(ordered) - core
-    own = np.where(core, np.searchsorted(ordered, values), len(ordered))
-    low, high = (others - 1) // 2, others // 2
-    return np.asarray((ordered[low + (low >= own)] + ordered[high + (high >= own)]) / 2, np.float64)
+def _few_outlying(evidence: Evidence) -> Bools:
+    few = evidence.outlying & evidence.apart
+    return evidence.outlying & (evidence.twins | (few & (not _is_population(few))))
+
+
+def _weigh(
+    means: Deviations, noises: Deviations, empty: Bools, twins: Bools, before: Records, settings: Detection, past: Past
+) -> Evidence:
+    scales = means.spread, noises.spread, _heterogeneity(means, noises, before["level"])
+    spread, noise_spread, heterogeneity = past.mean_scales(scales)
+    means, noises = replace(means, spread=spread), replace(noises, spread=noise_spread)
+    # A smooth step, so that the trace of heterogeneity that chance gives a uniform federation allows next to nothing.
+    uneven = float(np.clip(heterogeneity / UNEVEN, 0, 1))
+    lenience = settings.tolerance * uneven**2 * (3 - 2 * uneven)
+    # A small site is noisy in every round, and so lies further out.
+    own_noise = np.minimum(np.exp(np.nan_to_num(before["noise_level"]), dtype=np.float64), noises.plausible_ratio)
+
+    null, strict, records = score(noises, means), score(means, noises), before.copy()
+    least_spread = min(spread, noise_spread)
+    records["null_level"] = null.alone * least_spread
+    records["null_other"] = np.maximum(null.bloc, null.lag)
+    levels = {"level": means.level, "noise_level": noises.level, "excess": np.log(means.distance / noises.typical)}
+    for field, level in levels.items():
+        records[field] = np.where(np.isnan(before[field]), level, before[field] + NEWEST * (level - before[field]))
+    # A model that has settled between the sites leaves each one pulling against the mean of the rest.
+    balance = lenience * means.distance / (len(empty) - 1)
+    records["lag"] += NEWEST * (
+        np.clip((means.lag - balance) / means.lag_spread, -_MOST_LAG, _MOST_LAG) - before["lag"]
+    )
+    records["trained"] |= ~empty
+    pool = past.pool(records, least_spread)
+    return Evidence(
+        means=means,
+        noises=noises,
+        strict=strict,
+        pool=pool,
+        named=discoveries(strict.highest, pool, settings.fdr)[0],
+        outlying=discoveries(replace(strict, alone=means.level / spread).highest, pool, settings.fdr)[0],
+        twins=twins,
+        balance=balance,
+        # What the operator adds to the default tolerance holds in a uniform federation too: a tenth of a noise each.
+        lenience=max(lenience, (settings.tolerance - 1) / (10 * FAR)),
+        excused=min(settings.tolerance, 1) * np.maximum(own_noise - 1, 0) * noises.typical,
+        scales=scales,
+        records=records,
+    )
+
+
+def _heterogeneity(means: Deviations, noises: Deviations, levels: Doubles) -> float:
+    """0 in expectation if the core draws from one distribution. It adds up two signs that it does not.
+
+    One is how far the typical distance exceeds the noise. The other is the variance of log distance that lasts from
+    round to round, by Gnanadesikan and Kettenring's robust covariance.
+    """
+    known = means.core & ~np.isnan(levels)
+    now, before = means.level[known], levels[known]
+    lasting = (median_deviation(now + before) ** 2 - median_deviation(now - before) ** 2) / 4 if known.any() else 0
+    return float(np.log(means.typical / noises.typical) + lasting)
+
+
+def _witnesses(differences: Floats) -> Integers:
+    rows = np.arange(len(differences))
+    if len(rows) <= WITNESSES:
+        return rows
+    # Seeded by the round's own numbers: the same on a replay, yet new each round.
+    return np.random.default_rng(zlib.crc32(differences[:, :8].tobytes())).permutation(rows)[:WITNESSES]

@@ -5,6 +5,7 @@ import numpy as np
 from fedsieve_common.arrays import Bools, Doubles, Floats
 
 MAD_TO_DEVIATION = 1.4826  # for normal values
+_GAP_TO_DEVIATION = 1.0484
 _LARGEST = float(np.finfo(np.float32).max)
 _MAX_STEPS = 100
 
@@ -19,6 +20,18 @@ def median(values: Doubles) -> float:
     """As `np.median`, whose overhead would be most of a small round's screening."""
     ordered = np.sort(values)
     return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
+
+
+def median_deviation(values: Doubles) -> float:
+    """The standard deviation of normal values, from their median absolute deviation."""
+    return MAD_TO_DEVIATION * median(np.abs(values - median(values)))
+
+
+def column_medians(values: Doubles) -> Doubles:
+    """Leaves out NaNs, several times as fast as `np.nanmedian`."""
+    ordered, columns = np.sort(values, axis=0), np.arange(values.shape[1])
+    count = len(values) - np.isnan(values).sum(axis=0)
+    return np.asarray((ordered[count // 2, columns] + ordered[(count - 1) // 2, columns]) / 2, np.float64)
 
 
 def middle_means(rows: Floats, trimmed: int) -> Floats:
@@ -94,3 +107,9 @@ def inner_products(rows: Floats, others: Floats) -> Doubles:
     """Finite even where float32 overflows."""
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(np.nan_to_num(rows @ others.T, copy=False), np.float64)
+
+
+def pairwise_deviation(values: Doubles) -> float:
+    """The standard deviation of normal values, from their median gap (Shamos). Of three or four, it beats the MAD."""
+    first, second = np.triu_indices(len(values), 1)
+    return _GAP_TO_DEVIATION * median(np.abs(values[first] - values[second]))

@@ -8,6 +8,16 @@ from fedsieve_common.arrays import Bools, Doubles, Floats
 from fedsieve_common.verdict import Verdict
 
 
+class Reference(Protocol):
+    """The coordinator's trusted samples, in groups. A step, like a gradient, is in the cohort's coordinates."""
+
+    def losses(self, step: Floats) -> Doubles:
+        """Each group's mean loss, were the model to take this step."""
+
+    def gradients(self, step: Floats) -> Floats:
+        """The gradient of each of those losses, a row a group."""
+
+
 @dataclass(frozen=True)
 class Cohort:
     """The valid updates of one round, a row a worker, in the order of their site indices."""
@@ -15,7 +25,8 @@ class Cohort:
     updates: Floats  # workers × parts × coordinates; a worker's update is the mean of its parts
     weights: Doubles  # set by the operator, positive
     trusted: Bools
-    pace: float = 1.0  # the schedule's factor on this round's learning rate
+    names: Sequence[str]  # by which a worker is known from round to round
+    reference: Reference | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Screening:
     coefficients: Doubles | None  # of each worker's update in `aggregate`; None if that is no weighted sum
     memo: bytes = b""  # all that later rounds may know of this one
     note: str = ""  # why the round was not screened, or its flags were not trusted
+    remainder: Floats | None = None  # the part of `aggregate` that `coefficients` do not account for
 
 
 class Rule(Protocol):
@@ -36,6 +48,9 @@ class Rule(Protocol):
 
     def parts(self, workers: int) -> int:
         """2 if a cohort of this size should send halves, else 1."""
+
+    def hears(self, workers: int) -> bool:
+        """Whether it uses trusted samples in a cohort of this size."""
 
     def check(self, workers: int) -> None:
         """Raises `ConfigError` if the rule cannot work with cohorts of this size."""

@@ -19,6 +19,9 @@ class Mean:
     def parts(self, workers: int) -> int:
         return 1
 
+    def hears(self, workers: int) -> bool:
+        return False
+
     def check(self, workers: int) -> None:
         return
 

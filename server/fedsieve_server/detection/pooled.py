@@ -1,49 +1,92 @@
-"""`bymi-pooled`: ByMI's mirror scores, pooled over workers and rounds."""
+"""`bymi-pooled`: who differs, whether that does harm, and how much of each update counts. See docs/detection.md."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from fedsieve_server.detection.base import RobustRule
+from fedsieve_common.arrays import Bools
+from fedsieve_common.verdict import Outcome, Verdict
+from fedsieve_server.detection import reasons
+from fedsieve_server.detection.base import FEWEST_WORKERS, RobustRule
 from fedsieve_server.detection.evidence import Evidence, examine
+from fedsieve_server.detection.geometry import combine, lowest, shrinkage
+from fedsieve_server.detection.hearing import Vouched, hear
 from fedsieve_server.detection.interface import Cohort, Screening
-from fedsieve_server.detection.pool import (
-    FEWEST_ROUNDS_FOR_NOISE,
-    highest_noise,
-    pooled_threshold,
-    read_memos,
-    write_memo,
-)
-from fedsieve_server.detection.sieve import Findings, sieve
+from fedsieve_server.detection.memos import CLEARED, DROPPED, HARMFUL, Past, write_memo
+from fedsieve_server.detection.pool import discoveries, null_quantiles
 
 
 class Pooled(RobustRule):
     @property
     def memory(self) -> int:
-        return max(math.ceil(3 / self.settings.fdr), FEWEST_ROUNDS_FOR_NOISE)
+        """Thrice the rounds that the pool needs to give a lone worker's p-value, and as many at any higher rate."""
+        return math.ceil(3 / min(self.settings.fdr, 0.1))
+
+    def hears(self, workers: int) -> bool:
+        return workers >= FEWEST_WORKERS
 
     def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
-        # Kept as at the full learning rate, so that a schedule does not pass for a model that has settled.
-        high_noise, scale = highest_noise(memos[-self.memory :]), cohort.pace**2
-        evidence = examine(cohort.updates, self.settings.tolerance, high_noise * scale)
-        memo = write_memo(evidence.mirror[~evidence.gross], evidence.noise / max(scale, 1e-30), high_noise)
-        pool = read_memos([*memos[-self.memory :], memo])
-        scores = evidence.score
-        threshold = pooled_threshold(scores[~cohort.trusted], pool, self.settings.fdr)
-        above = scores > (np.inf if threshold is None else threshold)
-        charges = [_charge(evidence, row, above[row]) for row in range(len(scores))]
-        findings = Findings(scores, threshold, charges, evidence.distance, evidence.discount, evidence.leeway)
-        return sieve(cohort, findings, memo)
+        evidence = examine(cohort.updates, cohort.names, self.settings, Past(memos[-self.memory :]))
+        clipping = shrinkage(evidence.means.distance, evidence.radius)
+        vouched: dict[int, Vouched] = {}
+        cleared = np.zeros(len(clipping), bool)
+        test = _Test(cohort, evidence, self.settings.fdr, cleared)
+        if cohort.reference and (evidence.suspect | test.flagged).any():
+            vouched = hear(cohort, cohort.reference, evidence, test.flagged, clipping)
+            cleared[list(vouched)] = True
+            test = _Test(cohort, evidence, self.settings.fdr, cleared)
+        fates = [cleared, test.flagged & evidence.harmful, test.flagged]
+        evidence.records["standing"] = np.select(fates, [CLEARED, HARMFUL, DROPPED])
+
+        shares = np.where(test.flagged | cleared, 0, clipping)
+        coefficients = cohort.weights * shares / (cohort.weights @ shares)
+        aggregate, remainder = combine(cohort.updates, coefficients), None
+        if vouched:
+            weights = (cohort.weights / (cohort.weights @ (shares + cleared))).astype(np.float32)
+            remainder = np.sum([weights[row] * part.deviation for row, part in vouched.items()], axis=0)
+            aggregate += remainder
+            shares[list(vouched)] = [part.share for part in vouched.values()]
+        verdicts = test.verdicts(shares.tolist())
+        return Screening(
+            verdicts, aggregate, coefficients, write_memo(evidence.scales, evidence.records), "", remainder
+        )
 
 
-def _charge(evidence: Evidence, row: int, above: bool) -> str:
-    if evidence.gross[row]:
-        return "far outside the cohort"
-    if evidence.silent[row]:
-        return "sent an empty update"
-    if not above:
-        return ""
-    if evidence.bloc[row] > evidence.alone[row]:
-        return "deviates in step with other workers"
-    return "deviates more than noise and uneven data explain"
+class _Test:
+    """The one step that drops workers: Benjamini-Hochberg on the lenient scores."""
+
+    def __init__(self, cohort: Cohort, evidence: Evidence, fdr: float, cleared: Bools) -> None:
+        self._cohort, self._evidence, self._cleared, exempt = cohort, evidence, cleared, cohort.trusted | cleared
+        self._lenient = evidence.lenient(cohort.reference is not None)
+        self._scores = self._lenient.highest
+        if (untrained := evidence.idle | evidence.torn).any() and len(evidence.pool) > 1:
+            # No worker that trains does either, so both are less likely than any bar asks.
+            beyond_all = null_quantiles(evidence.pool, np.array([fdr / len(exempt) / 2]))[0] + 1
+            self._scores = np.where(untrained, np.maximum(self._scores, beyond_all), self._scores)
+        scores = np.where(exempt, -np.inf, self._scores)
+        # Half of the rate is kept in hand, since the centre is estimated and the pool's rounds are not quite alike.
+        above, self._threshold = discoveries(scores, evidence.pool, fdr / 2)
+        # The scores rest on an honest majority.
+        self.flagged = above & lowest(-scores, (len(scores) - 1) // 2)
+
+    def verdicts(self, shares: Sequence[float]) -> list[Verdict]:
+        cohort, evidence, cleared, verdicts = self._cohort, self._evidence, self._cleared, []
+        kinds = np.where(self.flagged | cleared, self._lenient.kind, evidence.strict.kind)
+        deviations, harmful, levels = evidence.deviation, evidence.harmful, evidence.means.level
+        for row, share in enumerate(shares):
+            outcome: Outcome = "kept"
+            reason = ""
+            if self.flagged[row]:
+                why = reasons.finding(evidence, row, kinds[row])
+                outcome, reason = "flagged", reasons.dropped(why, harmful[row], cohort.reference is not None)
+            elif cleared[row]:
+                outcome, reason = "differs", reasons.cleared(reasons.finding(evidence, row, kinds[row]), share)
+            elif share < 1:
+                outcome, reason = "clipped", reasons.reduced(share, reasons.distant(math.exp(levels[row] / 2)))
+            elif evidence.named[row]:
+                why = reasons.finding(evidence, row, kinds[row])
+                outcome, reason = "differs", reasons.tolerated(why, cohort.trusted[row])
+            numbers = float(self._scores[row]), self._threshold, float(deviations[row])
+            verdicts.append(Verdict(outcome, *numbers, reason, share, float(evidence.records["credit"][row]) or None))
+        return verdicts

@@ -77,8 +77,19 @@ class Detector:
         self._rule = Pooled(_settings(fdr=fdr, tolerance=tolerance))
         self._memos: deque[bytes] = deque(maxlen=self._rule.memory)
 
-    def screen(self, first: Any, second: Any, *, weights: Any = None, trusted: Sequence[int] = ()) -> DetectorResult:
-        """A row a worker, as for `bymi`; the workers may differ between rounds. `trusted` rows are never dropped."""
+    def screen(
+        self,
+        first: Any,
+        second: Any,
+        *,
+        weights: Any = None,
+        trusted: Sequence[int] = (),
+        names: Sequence[object] | None = None,
+    ) -> DetectorResult:
+        """A row a worker, as for `bymi`. `trusted` rows are never dropped.
+
+        A worker is known from round to round by its row, or by its entry in `names` if the workers change.
+        """
         first, second, shape = _halves(first, second)
         rows = np.arange(len(first))
         weights = np.ones(len(rows)) if weights is None else _shaped(weights, "weights", [rows.shape])
@@ -86,7 +97,10 @@ class Detector:
             raise ConfigError("weights should all be above 0")
         if any(isinstance(row, bool | np.bool_) or row not in rows for row in trusted):
             raise ConfigError(f"trusted should list row indices from 0 to {len(rows) - 1}")
-        cohort = Cohort(np.stack([first, second], axis=1), weights, np.isin(rows, list(trusted)))
+        known_as = list(map(str, rows if names is None else names))
+        if not len(known_as) == len(set(known_as)) == len(rows):
+            raise ConfigError(f"names should hold {len(rows)} different names, one a row")
+        cohort = Cohort(np.stack([first, second], axis=1), weights, np.isin(rows, list(trusted)), known_as)
         screening = self._rule.screen(cohort, list(self._memos))
         self._memos.append(screening.memo)
         flagged = np.flatnonzero([verdict.outcome == "flagged" for verdict in screening.verdicts])

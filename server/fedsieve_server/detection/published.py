@@ -13,6 +13,7 @@ from fedsieve_server.detection.base import RobustRule
 from fedsieve_server.detection.evidence import examine
 from fedsieve_server.detection.geometry import MAD_TO_DEVIATION, geometric_shares, middle_means
 from fedsieve_server.detection.interface import Cohort, Screening
+from fedsieve_server.detection.memos import Past
 from fedsieve_server.detection.sieve import Findings, sieve
 from fedsieve_server.detection.spectral import filtered_mean, top_direction
 
@@ -38,7 +39,8 @@ class Published(RobustRule):
         threshold = bymi_threshold(scores, self.settings.fdr)
         above = scores >= (np.inf if threshold is None else threshold)
         charges = ["both halves deviate the same way" if flag else "" for flag in above]
-        return sieve(cohort, Findings(scores, threshold, charges, examine(cohort.updates, tolerance=0).distance))
+        distances = examine(cohort.updates, cohort.names, self.settings, Past([])).deviation ** 2
+        return sieve(cohort, Findings(scores, threshold, charges, distances))
 
 
 def fewest_workers(fdr: float) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedsieve_common.arrays import Doubles
 from fedsieve_common.verdict import Verdict
+from fedsieve_server.detection import reasons
 from fedsieve_server.detection.geometry import combine, median, shrinkage
 from fedsieve_server.detection.interface import Cohort, Screening
 
@@ -23,8 +24,6 @@ class Findings:
     threshold: float | None
     charges: Sequence[str]  # why the worker is flagged; empty if it is not
     distances: Doubles | None  # squared, from a robust centre, in units of the sampling noise; None for no clipping
-    discounts: Doubles | float = 1.0  # the most of its weight that a worker may keep, unless it is trusted
-    leeway: float = 0.0  # added to the squared radius
 
 
 def sieve(cohort: Cohort, findings: Findings, memo: bytes = b"") -> Screening:
@@ -37,8 +36,7 @@ def sieve(cohort: Cohort, findings: Findings, memo: bytes = b"") -> Screening:
     distances, scales = findings.distances, np.ones(len(flagged))
     if distances is not None:
         radii = np.where(cohort.trusted, TRUSTED_RADIUS, RADIUS)
-        scales = shrinkage(distances, radii**2 * median(distances[~flagged]) + findings.leeway)
-    scales = np.minimum(scales, np.where(cohort.trusted, 1, findings.discounts))
+        scales = shrinkage(distances, radii**2 * median(distances[~flagged]))
     coefficients = np.where(flagged, 0, cohort.weights * scales)
     coefficients /= coefficients.sum()
     verdicts = []
@@ -46,10 +44,12 @@ def sieve(cohort: Cohort, findings: Findings, memo: bytes = b"") -> Screening:
         deviation = None if distances is None else math.sqrt(distances[row])
         numbers = float(findings.scores[row]), findings.threshold, deviation
         if flagged[row]:
-            verdicts.append(Verdict("flagged", *numbers, charge))
-            continue
-        reasons = [f"trusted, although {charge}"] if charge and cohort.trusted[row] else []
-        if scales[row] < 1:
-            reasons.append(f"counted at {scales[row]:.2g} of its weight")
-        verdicts.append(Verdict("clipped" if scales[row] < 1 else "kept", *numbers, "; ".join(reasons)))
+            verdicts.append(Verdict("flagged", *numbers, charge, weight=0.0))
+        elif distances is not None and scales[row] < 1:
+            why = reasons.distant(math.sqrt(distances[row] / median(distances[~flagged])))
+            verdicts.append(Verdict("clipped", *numbers, reasons.reduced(scales[row], why), float(scales[row])))
+        else:
+            verdicts.append(
+                Verdict("kept", *numbers, f"trusted, although {charge}" if charge and cohort.trusted[row] else "")
+            )
     return Screening(verdicts, combine(cohort.updates, coefficients), coefficients, memo, note)

@@ -24,6 +24,7 @@ from fedsieve_server.rounds.collector import Collector, Harvest
 from fedsieve_server.rounds.fleet import Fleet
 from fedsieve_server.rounds.global_model import GlobalModel
 from fedsieve_server.rounds.recorder import Recorder
+from fedsieve_server.rounds.trusted_samples import RoundReference
 from fedsieve_server.store.entries import Commit
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import Counted, RoundRecord, to_line
@@ -94,7 +95,9 @@ class Coordinator:
 
     def _settle(self, harvest: Harvest, meter: Mapping[str, Traffic], counted: Counted) -> RoundRecord:
         """Screens, aggregates, applies, evaluates and commits."""
-        screening = self._rule.screen(as_cohort(harvest, self.config), tuple(self.store.memos))
+        trusted = self.model.trusted_samples
+        reference = RoundReference(trusted, harvest.job.key) if trusted else None
+        screening = self._rule.screen(as_cohort(harvest, self.config, reference), tuple(self.store.memos))
         self._recorder.lap("screen")
         try:
             step = self._apply(make_step(self.replica, harvest, screening))

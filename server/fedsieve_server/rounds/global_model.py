@@ -8,11 +8,11 @@ from fedsieve_common.config.schema import Config
 from fedsieve_common.model.binding import Binding
 from fedsieve_common.model.building import build_model
 from fedsieve_common.model.objective import as_metrics, evaluate
-from fedsieve_common.model.samples import Samples
 from fedsieve_common.model.saving import load_weights
 from fedsieve_common.model.user_code import seed_generators, user_code
 from fedsieve_common.seeds import derive_seed
 from fedsieve_common.task import Task
+from fedsieve_server.rounds.trusted_samples import load_samples
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.manifest import Manifest
 
@@ -29,10 +29,7 @@ class GlobalModel:
         self.binding = Binding(self.module, config.for_workers())
         self.frozen_digest = self.binding.frozen_digest()
         self.torch_version: str | None = str(torch.__version__)
-        self._test_samples = None
-        if task.test_data and not task.evaluate:
-            with user_code("test_data()"):
-                self._test_samples = Samples(task.test_data(), task.collate, "test_data()")
+        self.trusted_samples, self._test_samples = load_samples(task, config, self.binding)
 
     def restore_frozen(self, folder: RunFolder) -> None:
         """Takes the frozen tensors from the run's saved model if another torch built them: its draws may differ."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from fedsieve_common.messages import Step
+from fedsieve_common.verdict import Verdict
 from fedsieve_server.detection.interface import Screening
 from fedsieve_server.ledger import Ledger, Traffic, add_rows, totals
 from fedsieve_server.rounds.collector import Harvest
@@ -41,16 +42,7 @@ class Recorder:
         names = list(harvest.uploads)
         answered = [*names, *harvest.failures]
         ledger = self._ledger.book(meter, dict.fromkeys(answered, step.size))
-        verdicts = {
-            name: VerdictRecord(
-                outcome=verdict.outcome,
-                score=_short(verdict.score),
-                threshold=_short(verdict.threshold),
-                deviation=_short(verdict.deviation),
-                reason=verdict.reason,
-            )
-            for name, verdict in zip(names, screening.verdicts, strict=True)
-        }
+        verdicts = dict(zip(names, map(_as_record, screening.verdicts), strict=True))
         return RoundRecord(
             format=FORMAT,
             round=step.round,
@@ -83,6 +75,21 @@ class Recorder:
             self.tally.metrics = record["metrics"] = self.final_metrics
             record["evaluated"] = record["round"]
         return record
+
+
+def _as_record(verdict: Verdict) -> VerdictRecord:
+    record = VerdictRecord(
+        outcome=verdict.outcome,
+        score=_short(verdict.score),
+        threshold=_short(verdict.threshold),
+        deviation=_short(verdict.deviation),
+        reason=verdict.reason,
+    )
+    if verdict.outcome != "flagged" and verdict.weight < 1:
+        record["weight"] = round(verdict.weight, 4)
+    if verdict.credit is not None:
+        record["credit"] = round(verdict.credit, 2)
+    return record
 
 
 def _short(value: float | None) -> float | None:

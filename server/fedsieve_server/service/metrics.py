@@ -63,6 +63,8 @@ class _RunCollector(Collector):
             event: CounterMetricFamily(f"fedsieve_{event}", text, labels=["worker"])
             for event, text in (
                 ("flagged", "Rounds in which screening dropped the worker."),
+                ("differed", "Rounds in which the worker differed from the rest, and was kept."),
+                ("reduced", "Rounds in which the worker was kept, yet counted for less."),
                 ("refused", "Messages of the worker that broke the protocol."),
                 ("missed", "Rounds that closed without the worker's answer."),
             )

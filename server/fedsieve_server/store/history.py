@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from fedsieve_common.errors import StoreError
 from fedsieve_common.messages import RefusalKind
@@ -21,6 +21,8 @@ class VerdictRecord(TypedDict):
     threshold: float | None
     deviation: float | None
     reason: str
+    weight: NotRequired[float]  # only if the update was kept, and counted at less than all
+    credit: NotRequired[float]  # only once the worker has been heard
 
 
 class RefusalRecord(TypedDict):
@@ -47,6 +49,11 @@ class RoundRecord(TypedDict):
     seconds: dict[str, float]
     verdicts: dict[str, VerdictRecord]
     ledger: dict[str, Row]
+
+
+def is_reduced(verdict: VerdictRecord) -> bool:
+    """Whether the update was kept, yet counted for less. The first release gave the share in the reason alone."""
+    return "weight" in verdict or verdict["outcome"] == "clipped"
 
 
 def to_line(record: RoundRecord) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedsieve_server.ledger import Row, add_into, add_rows, totals
-from fedsieve_server.store.history import FORMAT, RoundRecord
+from fedsieve_server.store.history import FORMAT, RoundRecord, is_reduced
 
 # One false flag names nobody: a worker is named for being flagged in this share of its rounds, and more than once.
 PERSISTENT_SHARE = 1 / 3
@@ -15,9 +15,12 @@ PERSISTENT_SHARE = 1 / 3
 class WorkerTally:
     rounds: int = 0
     flagged: int = 0
+    differed: int = 0
+    reduced: int = 0  # rounds in which it was kept, yet counted for less
     refused: int = 0
     missed: int = 0
     flag_reason: str = ""
+    reduction_reason: str = ""
     refusal_reason: str = ""
     flagged_deviation_sum: float = 0.0
     traffic: Row = field(default_factory=add_rows)
@@ -32,6 +35,9 @@ class WorkerTally:
             "flagged": self.flagged,
             "deviation": self.flagged_deviation_sum / self.flagged if self.flagged_deviation_sum else None,
             "flag_reason": self.flag_reason,
+            "differed": self.differed,
+            "reduced": self.reduced,
+            "reduction_reason": self.reduction_reason,
             "refused": self.refused,
             "refusal_reason": self.refusal_reason,
             "missed": self.missed,
@@ -70,6 +76,10 @@ class Tally:
                 worker.flagged += 1
                 worker.flag_reason = verdict["reason"]
                 worker.flagged_deviation_sum += verdict["deviation"] or 0
+            worker.differed += verdict["outcome"] == "differs"
+            if is_reduced(verdict):
+                worker.reduced += 1
+                worker.reduction_reason = verdict["reason"]
         for refusal in record["refused"]:
             worker = self._worker(refusal["worker"])
             worker.refused += refusal["times"]

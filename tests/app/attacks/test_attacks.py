@@ -15,12 +15,14 @@ from fedsieve_client.answering import answer
 from fedsieve_client.trainer import Trainer
 from fedsieve_common.codecs.interface import RoundKey
 from fedsieve_common.config.attack import Attack, Kind
+from fedsieve_common.config.detection import Detection
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import TaskError
 from fedsieve_common.messages import Job, Update
 from fedsieve_common.seeds import job_seed
 from fedsieve_common.task import Site, Task
 from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.memos import Past
 
 WORKERS, SEED, ROUND = 10, 3, 7
 BYZANTINE = sorted(byzantine_sites(Attack(kind="ipm", workers=3), WORKERS, SEED))
@@ -142,8 +144,8 @@ def test_stealth_goes_to_the_edge(strength, inside):
         site, job = turn_of(index)
         update = answer(trainer, site, job, conduct if index in BYZANTINE else Trainer.train)
         rows.append([trainer.codec.decode(payload, job.upload_key(part)) for part, payload in enumerate(update.parts)])
-    evidence = examine(np.array(rows), tolerance=1)
-    assert (evidence.score[:3].max() <= evidence.mirror.max()) == inside
+    evidence = examine(np.array(rows), list(map(str, BYZANTINE + HONEST)), Detection(), Past([]))
+    assert (evidence.strict.highest[:3].max() <= evidence.pool.max()) == inside
 
 
 def test_an_attack_that_does_not_fit_the_task_says_so():
@@ -165,3 +167,19 @@ def test_an_attack_that_does_not_fit_the_task_says_so():
 def test_an_option_that_would_do_nothing_is_refused(options):
     with pytest.raises(ValidationError):
         Attack(**options)
+
+
+def test_framing_sends_the_very_halves_of_an_honest_site(honest):
+    np.testing.assert_array_equal(sent(conduct_of("framing")), honest[0])
+
+
+def test_padding_flips_the_update_and_parts_its_halves_four_times_as_far():
+    padded, own = sent(conduct_of("padding")), sent(Trainer.train)
+    np.testing.assert_allclose(padded.mean(0), -own.mean(0), atol=1e-6)
+    np.testing.assert_allclose(padded[0] - padded[1], -4 * (own[0] - own[1]), atol=1e-5)
+
+
+def test_a_diligent_backdoor_trains_for_longer():
+    plain = sent(conduct_of("backdoor"))
+    np.testing.assert_array_equal(sent(conduct_of("diligent-backdoor", strength=1)), plain)
+    assert np.linalg.norm(sent(conduct_of("diligent-backdoor"))) > 2 * np.linalg.norm(plain)

@@ -3,6 +3,7 @@
 const RUN_COLOURS = ["#2563c9", "#e07b00", "#12936f", "#b03aa5", "#c62f35", "#3aa6d6", "#7a5c2e", "#7f9a12", "#5d6877", "#111"];
 const OUTCOMES = [
   { label: "kept", colour: "#3f7fd6" },
+  { label: "differs", colour: "#12936f" },
   { label: "clipped", colour: "#e5a117" },
   { label: "flagged", colour: "#c62f35" },
 ];

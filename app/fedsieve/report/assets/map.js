@@ -1,10 +1,11 @@
 // The map of workers × rounds. The most suspect workers keep named rows, and a crowd shares what is left.
 
 const ROW_HEIGHT = 15, MOST_NAMED_ROWS = 40, NAMED_ROWS_IN_A_CROWD = 14, CROWD_HEIGHT = 260;
-const PLANES = ["kept", "clipped", "flagged", "refused", "missing"];
+const PLANES = ["kept", "differs", "clipped", "flagged", "refused", "missing"];
 // From a score at the round's median to the hottest one.
 const RAMPS = {
   kept: ["#d9e6f7", "#17488f"],
+  differs: ["#bfe8d8", "#0b6b50"],
   clipped: ["#f7d78c", "#b87400"],
   flagged: ["#f2938a", "#9e1420"],
   refused: [REFUSED.colour, REFUSED.colour],
@@ -25,10 +26,10 @@ function gather(map, workers, first, last) {
     for (let cell = row * map.ends.length + first; cell <= row * map.ends.length + last; cell++) {
       const here = PLANES.map((plane) => map.planes[plane][cell]);
       here.forEach((count, index) => (counts[index] += count));
-      heat += map.planes.heat[cell] * (here[0] + here[1] + here[2]);
+      heat += map.planes.heat[cell] * sum(here.slice(0, OUTCOMES.length));
     }
   }
-  return { counts, heat: heat / map.heatSteps / (counts[0] + counts[1] + counts[2] || 1) };
+  return { counts, heat: heat / map.heatSteps / (sum(counts.slice(0, OUTCOMES.length)) || 1) };
 }
 
 function cellColour({ counts, heat }) {

@@ -85,7 +85,7 @@ function screeningSection(run) {
     soft(`A column is ${counted(map.ends[0], "round")} and opens the last of them. To see each one: fedsieve report DIR --rounds FIRST-LAST`);
   return section("screening", "Screening", html("div", { class: "bar" }, mapLegend(), finder),
     picture,
-    soft(`Darker is a higher score, up to ${map.hottestRatio}× the round's median. Flagged updates are dropped. Click for a round's scores.`),
+    soft(`Darker is a higher score, up to ${map.hottestRatio}× the round's median. Flagged updates are dropped; one that differs is kept. Click for a round's scores.`),
     merged,
     html("div", { id: "round" }, html("div", { class: "bar spread" }, html("div", {}, heading, words), slider), scores));
 }

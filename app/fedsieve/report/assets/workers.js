@@ -9,7 +9,7 @@ function rankWorkers(run) {
   run.workers.forEach((worker, row) =>
     Object.assign(worker, { row, persistent: persistent.has(worker.name), staged: staged.has(worker.name) }));
   const suspicion = (worker) => (worker.flagged + worker.refused) / (worker.rounds + worker.refused || 1);
-  run.bySuspicion = [...run.workers].sort((a, b) => b.persistent - a.persistent || suspicion(b) - suspicion(a) || byName(a.name, b.name));
+  run.bySuspicion = [...run.workers].sort((a, b) => b.persistent - a.persistent || suspicion(b) - suspicion(a) || b.reduced - a.reduced || byName(a.name, b.name));
 }
 
 function workerFinder(run, show) {
@@ -24,6 +24,8 @@ const WORKER_COLUMNS = [
   { label: "rounds", value: (worker) => worker.rounds, format: whole },
   { label: "flagged", value: (worker) => worker.flagged, format: orDash(whole) },
   { label: "× noise, if flagged", value: (worker) => worker.deviation ?? 0, format: orDash((value) => number(value, 3)) },
+  { label: "differed", value: (worker) => worker.differed, format: orDash(whole) },
+  { label: "counted for less", value: (worker) => worker.reduced, format: orDash(whole) },
   { label: "refused", value: (worker) => worker.refused, format: orDash(whole) },
   { label: "missed", value: (worker) => worker.missed, format: orDash(whole) },
   ...KINDS.map(({ key, label }) => ({ label, value: (worker) => worker.bytes[key], format: orDash(byteSize) })),
@@ -32,11 +34,11 @@ const WORKER_COLUMNS = [
 ];
 
 function workerRow(worker) {
-  const reasons = [worker.flag_reason, worker.refusal_reason && `refused as ${worker.refusal_reason}`].filter(Boolean).join("; ");
+  const reasons = [worker.flag_reason, worker.reduction_reason, worker.refusal_reason && `refused as ${worker.refusal_reason}`].filter(Boolean).join("; ");
   const who = [
     html("span", { class: worker.persistent ? "alarm" : null }, named(worker.name)),
     worker.staged && html("span", { class: "tag alarm" }, "staged attacker"),
-    reasons && html("div", { class: "soft", title: reasons }, shortened(reasons, 140)),
+    reasons && html("div", { class: "soft", title: reasons }, shortened(reasons, 600)),
   ];
   return [html("td", { class: "words" }, who), ...WORKER_COLUMNS.map(({ value, format }) => format(value(worker)))];
 }

@@ -1,0 +1,117 @@
+"""The second question of `bymi-pooled`: does a site that differs do harm, on the coordinator's trusted samples?"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsieve_common.arrays import Bools, Doubles, Floats
+from fedsieve_server.detection.constants import NEWEST, PLAUSIBLE, TELLING
+from fedsieve_server.detection.evidence import Evidence
+from fedsieve_server.detection.geometry import combine, median, squares, whole_updates
+from fedsieve_server.detection.interface import Cohort, Reference
+from fedsieve_server.detection.memos import CLEARED, HARMFUL
+
+_WORKERS_A_HEARING = 4  # which keeps hearings a small part of a round's work
+_UNDEFINED_LOSS = 2 * PLAUSIBLE / NEWEST  # as a t-statistic: enough to settle a case at once
+
+
+@dataclass(frozen=True)
+class Vouched:
+    """What counts of a far site's deviation."""
+
+    deviation: Floats
+    share: float  # of its length
+
+
+def hear(
+    cohort: Cohort, reference: Reference, evidence: Evidence, accused: Bools, clipping: Doubles
+) -> dict[int, Vouched]:
+    """Updates the credits in `evidence.records`, and returns, by row, those of the `accused` that stay."""
+    records, shares = evidence.records, cohort.weights / cohort.weights.sum()
+    coefficients = cohort.weights * clipping * ~accused
+    coefficients /= coefficients.sum()
+    step = combine(cohort.updates, coefficients)
+    case = _Case(reference, step, cohort.updates)
+    # A dropped site no longer harms the model, which is no sign that it has mended.
+    held = records["standing"] == HARMFUL
+    vouched: dict[int, Vouched] = {}
+
+    def deviation(row: int) -> Floats:
+        return np.asarray((cohort.updates[row].mean(axis=0) - step) / np.float32(1 - coefficients[row]), np.float32)
+
+    def credit_after(row: int, gain: float) -> float:
+        if not (held[row] and records["credit"][row] < gain < PLAUSIBLE):
+            records["credit"][row] += NEWEST * (gain - records["credit"][row])
+        records["unheard"][row] = 0
+        return float(records["credit"][row])
+
+    def admit(row: int, part: Vouched) -> None:
+        vouched[row] = part
+        case.include(np.float32(shares[row]) * part.deviation)
+
+    # A cleared site is heard every round on just what would count of it, so that it cannot spend its credit on harm.
+    cleared = accused & (records["standing"] == CLEARED)
+    for row in np.flatnonzero(cleared).tolist():
+        part = case.explained(deviation(row), shares[row])
+        if credit_after(row, case.gain(part.deviation, shares[row], included=0)) > -TELLING:
+            admit(row, part)
+    for row in _turns(evidence, accused, waiting=~cleared & ~cohort.trusted, held=held):
+        if credit_after(row, case.gain(deviation(row), shares[row], coefficients[row])) > PLAUSIBLE and accused[row]:
+            admit(row, case.explained(deviation(row), shares[row]))
+    return vouched
+
+
+def _turns(evidence: Evidence, accused: Bools, waiting: Bools, held: Bools) -> list[int]:
+    """Whom to hear: as many as fit of those whose fate hangs on it, and one more. The longest unheard go first."""
+    waiting = waiting & (evidence.suspect | accused)
+    unheard = evidence.records["unheard"]
+    unheard[waiting] += 1
+    urgent = waiting & (accused | evidence.apart | evidence.lagging | evidence.outlying) & ~held
+    order = np.lexsort((-evidence.strict.highest, -unheard.astype(np.int64)))
+    room = math.ceil(len(order) / _WORKERS_A_HEARING)
+    return [*order[urgent[order]][:room].tolist(), *order[(waiting & ~urgent)[order]][:1].tolist()]
+
+
+class _Case:
+    """The step that sites are heard against. Each far site that stays joins it, so that its like add less."""
+
+    def __init__(self, reference: Reference, step: Floats, updates: Floats) -> None:
+        self._reference, self._updates = reference, updates
+        self._direction = step / np.float32(math.sqrt(squares(step[None])[0]) or 1)
+        self._step = step
+        self._losses: Doubles | None = None
+        self._basis: Floats | None = None
+
+    def include(self, change: Floats) -> None:
+        self._step, self._losses = self._step + change, None
+
+    def gain(self, deviation: Floats, share: float, included: float) -> float:
+        """The t-statistic of how much the loss falls with `deviation`, of which the step holds `included` already."""
+        # More of the same earns nothing.
+        own = deviation - max(float(deviation @ self._direction), 0) * self._direction
+        if self._losses is None:
+            self._losses = self._reference.losses(self._step)
+        change = -included if included else share
+        losses = self._reference.losses(self._step + np.float32(change) * own)
+        # A group on which the task's loss is undefined, as Cox's may be without a death, says nothing.
+        defined = np.isfinite(self._losses)
+        if not np.isfinite(losses[defined]).all():
+            return -math.copysign(_UNDEFINED_LOSS, change)
+        gains = math.copysign(1, change) * (self._losses[defined] - losses[defined])
+        spread = float(gains.std(ddof=1)) if len(gains) > 1 else 0.0
+        return float(gains.mean() * math.sqrt(len(gains)) / spread) if spread else 0.0
+
+    def explained(self, deviation: Floats, share: float) -> Vouched:
+        """Its projection onto the trusted samples' gradients, cut so as to move the model no more than an update."""
+        if self._basis is None:
+            gradients = np.nan_to_num(self._reference.gradients(self._step), posinf=0, neginf=0).astype(np.float64)
+            values, vectors = np.linalg.eigh(gradients @ gradients.T)
+            spanned = values > 1e-10 * values[-1]
+            self._basis = ((vectors[:, spanned] / np.sqrt(values[spanned])).T @ gradients).astype(np.float32)
+        part = (self._basis @ deviation) @ self._basis
+        length, whole = squares(np.stack([part, deviation]))
+        if not length:
+            return Vouched(part, 0.0)
+        scale = min(1, math.sqrt(median(squares(whole_updates(self._updates))) / length) / share)
+        return Vouched(np.float32(scale) * part, min(1, scale * math.sqrt(length / whole)))

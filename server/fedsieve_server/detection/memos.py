@@ -1,0 +1,88 @@
+"""What `bymi-pooled` keeps of each round, and what it reads from the rounds that it remembers."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from fedsieve_common.arrays import Doubles
+from fedsieve_common.errors import StoreError
+from fedsieve_server.detection.constants import PLAUSIBLE
+
+type Records = NDArray[Any]
+
+CLEARED, DROPPED, HARMFUL = 1, -1, -2  # a worker's standing after a round; the last is dropped too
+
+_VERSION = 2
+_RETIRED = 1  # the memos of a rule with other scores, from which nothing carries over
+_LOUDEST = 1e4  # a draw counts as no more in its worker's record, so that sums of squares stay exact
+# The version, then the round's spread of distances, spread of noises and heterogeneity.
+_HEAD = struct.Struct("<B3d")
+RECORD = np.dtype(
+    [
+        ("worker", "<u8"),  # a hash of its name
+        # This round's draw from the null. The first part is stored without its spread, which later rounds know better.
+        ("null_level", "<f4"),
+        ("null_other", "<f4"),
+        ("level", "<f4"),  # a running mean of log(distance / typical), or NaN if it is new
+        ("noise_level", "<f4"),  # the same for its sampling noise
+        ("excess", "<f4"),  # and for log(distance / typical noise)
+        ("lag", "<f4"),  # a running mean, from 0, of how far it pulls against the others, in standard deviations
+        ("trained", "?"),  # whether it has sent anything but zeros
+        ("credit", "<f4"),  # a running mean of its hearings' t-statistics
+        ("standing", "i1"),
+        ("unheard", "<u2"),  # rounds in which it differed since its last hearing
+    ]
+)
+
+
+def write_memo(scales: Sequence[float], records: Records) -> bytes:
+    return _HEAD.pack(_VERSION, *scales) + records.tobytes()
+
+
+class Past:
+    def __init__(self, memos: Sequence[bytes]) -> None:
+        """A round that was not screened has an empty memo."""
+        memos = [memo for memo in memos if memo and memo[0] != _RETIRED]
+        if any(memo[0] != _VERSION or len(memo) % RECORD.itemsize != _HEAD.size % RECORD.itemsize for memo in memos):
+            raise StoreError("the detector's stored history is damaged, or comes from another version of fedsieve")
+        self._scales = np.array([_HEAD.unpack_from(memo)[1:] for memo in memos]).reshape(-1, 3)
+        self._records = np.frombuffer(b"".join(memo[_HEAD.size :] for memo in memos), RECORD)
+
+    def mean_scales(self, scales: Sequence[float]) -> list[float]:
+        """Over the past rounds and this one."""
+        return list((self._scales.sum(axis=0) + scales) / (len(self._scales) + 1))
+
+    def latest(self, names: Sequence[str]) -> Records:
+        """A new record for each of these workers, which starts as its last one."""
+        records = np.zeros(len(names), RECORD)
+        records["worker"] = [xxhash.xxh3_64_intdigest(name.encode()) for name in names]
+        records["level"] = records["noise_level"] = records["excess"] = np.nan
+        last = dict(zip(self._records["worker"].tolist(), range(len(self._records)), strict=True))
+        rows = np.array([last.get(worker, -1) for worker in records["worker"].tolist()])
+        records[rows >= 0] = self._records[rows[rows >= 0]]
+        return records
+
+    def pool(self, records: Records, spread: float) -> Doubles:
+        """The null draws, with this round's, of the workers whose other rounds give no cause for doubt.
+
+        A draw has no say in its own admission, which keeps an honest tail whole, unless it is its worker's first.
+        """
+        known = np.concatenate([self._records, records])
+        workers = np.unique(known["worker"], return_inverse=True)[1]
+        others = np.bincount(workers)[workers] - 1
+
+        def elsewhere(values: NDArray[Any]) -> Doubles:
+            """For each draw, the mean over its worker's other rounds."""
+            return np.asarray((np.bincount(workers, values)[workers] - values) / np.maximum(others, 1), np.float64)
+
+        alone = known["null_level"].astype(np.float64) / spread
+        draws = np.maximum(known["null_other"], alone)
+        padded = elsewhere(np.clip(draws, 0, _LOUDEST) ** 2) > PLAUSIBLE**2
+        too_quiet = elsewhere(alone) < -PLAUSIBLE
+        mostly_dropped = elsewhere(1.0 * (known["standing"] < 0)) > 1 / 2
+        wild_at_first = (others == 0) & (alone > 2 * PLAUSIBLE)
+        return np.asarray(draws[~(padded | too_quiet | mostly_dropped | wild_at_first)], np.float64)
