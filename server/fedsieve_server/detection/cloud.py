@@ -67,16 +67,21 @@ class Cloud:
         self._gap = (self._squares[:, None] + self._squares[witnesses]) / 2 - self._products
         # Differences below float32's resolution of the points are rounding, not evidence.
         self._resolution = max(1e-12 * median(self.lengths), 1e-60)
+        self._levels = np.log(np.maximum(self.lengths, self._resolution))
 
-    def twins(self, means: Cloud) -> tuple[Bools, Bools]:
-        """Of the differences' cloud: whose halves both lie nearer to a witness's than sampling noise allows.
+    @property
+    def upper_spread(self) -> float:
+        """The standard deviation of log length, from the longer half alone, since forged updates have little noise."""
+        levels = np.sort(self._levels)
+        return MAD_TO_DEVIATION * (median(levels[len(levels) // 2 :]) - median(levels))
+
+    def twins(self, means: Cloud, spread: float) -> tuple[Bools, Bools]:
+        """Of the differences' cloud: whose halves both lie nearer to a witness's than noise of this `spread` allows.
 
         The second array leaves out the first of each set. Those are the copies, which would make the cohort seem
         tighter than it is, and the sites that differ seem further out.
         """
-        levels = np.log(np.maximum(self.lengths, self._resolution))
-        # From the upper half alone, since forged updates have little noise.
-        spread = MAD_TO_DEVIATION * (median(np.sort(levels)[len(levels) // 2 :]) - median(levels))
+        levels = self._levels
         nearest = 2 * np.exp(median(levels) - PLAUSIBLE * spread)
         turn = np.full(len(levels), len(levels))
         turn[self._witnesses] = np.arange(len(self._witnesses))

@@ -13,7 +13,7 @@ from fedsieve_common.config.detection import Detection
 from fedsieve_server.detection.cloud import Cloud, Deviations
 from fedsieve_server.detection.constants import APART, FAR, NEWEST, PLAUSIBLE, TELLING, UNEVEN
 from fedsieve_server.detection.geometry import lowest, median, median_deviation, whole_updates
-from fedsieve_server.detection.memos import HARMFUL, Past, Records
+from fedsieve_server.detection.memos import HARMFUL, Past, Records, Scales
 from fedsieve_server.detection.pool import discoveries
 from fedsieve_server.detection.scores import Allowances, Scores, score
 
@@ -35,7 +35,7 @@ class Evidence:
     balance: Doubles  # the lag that each site's distance explains
     lenience: float  # the share of the allowances that this federation gets
     excused: Doubles  # the squared distance that each site's own noise explains
-    scales: tuple[float, float, float]  # this round's own, for its memo
+    scales: Scales  # this round's own, for its memo
     records: Records  # which the hearings go on to change
 
     @property
@@ -116,17 +116,20 @@ def examine(updates: Floats, names: Sequence[str], settings: Detection, past: Pa
     means = Cloud(whole_updates(updates), witnesses)
     differences = Cloud(halved, witnesses, means.centre)
     empty = (means.lengths == 0) & (median(means.lengths) > 0)
-    twins, copies = differences.twins(means)
+    upper_spread = differences.upper_spread
+    twins, copies = differences.twins(means, past.mean_scales(Scales(0, 0, 0, upper_spread)).upper_spread)
     records, noise = past.latest(names), median(differences.lengths)
 
     def without(suspects: Bools, radius: float = APART**2) -> Evidence:
         of_means, of_noises = (cloud.deviations(suspects, copies, noise, radius) for cloud in (means, differences))
-        return _weigh(of_means, of_noises, empty, twins, records, settings, past)
+        heterogeneity = _heterogeneity(of_means, of_noises, records["level"])
+        scales = Scales(of_means.spread, of_noises.spread, heterogeneity, upper_spread)
+        return _weigh(of_means, of_noises, scales, empty, twins, records, settings, past)
 
     # Attackers drag the centre and widen the spread, so both are estimated again without those found.
     evidence, suspects = _settled(without, records["standing"] < 0, lambda found: found.outlying)
     unexplained = suspects & ~evidence.harmful & ~twins
-    if _is_population(unexplained) and evidence.scales[2] > UNEVEN:
+    if _is_population(unexplained) and evidence.scales.heterogeneity > UNEVEN:
         # The rest is not uniform either. The centre has slid into the larger of two populations, so start again.
         evidence, _ = _settled(partial(without, radius=FAR), suspects & ~unexplained, _few_outlying)
     return evidence
@@ -156,10 +159,16 @@ def _few_outlying(evidence: Evidence) -> Bools:
 
 
 def _weigh(
-    means: Deviations, noises: Deviations, empty: Bools, twins: Bools, before: Records, settings: Detection, past: Past
+    means: Deviations,
+    noises: Deviations,
+    scales: Scales,
+    empty: Bools,
+    twins: Bools,
+    before: Records,
+    settings: Detection,
+    past: Past,
 ) -> Evidence:
-    scales = means.spread, noises.spread, _heterogeneity(means, noises, before["level"])
-    spread, noise_spread, heterogeneity = past.mean_scales(scales)
+    spread, noise_spread, heterogeneity, _ = past.mean_scales(scales)
     means, noises = replace(means, spread=spread), replace(noises, spread=noise_spread)
     # A smooth step, so that the trace of heterogeneity that chance gives a uniform federation allows next to nothing.
     uneven = float(np.clip(heterogeneity / UNEVEN, 0, 1))

@@ -111,5 +111,5 @@ def inner_products(rows: Floats, others: Floats) -> Doubles:
 
 def pairwise_deviation(values: Doubles) -> float:
     """The standard deviation of normal values, from their median gap (Shamos). Of three or four, it beats the MAD."""
-    first, second = np.triu_indices(len(values), 1)
-    return _GAP_TO_DEVIATION * median(np.abs(values[first] - values[second]))
+    places = np.arange(len(values))
+    return _GAP_TO_DEVIATION * median(np.abs(values - values[:, None])[places > places[:, None]])

@@ -8,11 +8,12 @@ import numpy as np
 from fedsieve_common.arrays import Bools, Doubles, Floats
 from fedsieve_server.detection.constants import NEWEST, PLAUSIBLE, TELLING
 from fedsieve_server.detection.evidence import Evidence
-from fedsieve_server.detection.geometry import combine, median, squares, whole_updates
+from fedsieve_server.detection.geometry import combine, inner_products, median, squares, whole_updates
 from fedsieve_server.detection.interface import Cohort, Reference
 from fedsieve_server.detection.memos import CLEARED, HARMFUL
 
 _WORKERS_A_HEARING = 4  # which keeps hearings a small part of a round's work
+_RESOLUTION = 1e-6  # of float32 inner products
 _UNDEFINED_LOSS = 2 * PLAUSIBLE / NEWEST  # as a t-statistic: enough to settle a case at once
 
 
@@ -81,7 +82,7 @@ class _Case:
         self._direction = step / np.float32(math.sqrt(squares(step[None])[0]) or 1)
         self._step = step
         self._losses: Doubles | None = None
-        self._basis: Floats | None = None
+        self._span: tuple[Floats, Doubles] | None = None  # the gradients, and the inverse of their Gram matrix
 
     def include(self, change: Floats) -> None:
         self._step, self._losses = self._step + change, None
@@ -104,12 +105,14 @@ class _Case:
 
     def explained(self, deviation: Floats, share: float) -> Vouched:
         """Its projection onto the trusted samples' gradients, cut so as to move the model no more than an update."""
-        if self._basis is None:
-            gradients = np.nan_to_num(self._reference.gradients(self._step), posinf=0, neginf=0).astype(np.float64)
-            values, vectors = np.linalg.eigh(gradients @ gradients.T)
-            spanned = values > 1e-10 * values[-1]
-            self._basis = ((vectors[:, spanned] / np.sqrt(values[spanned])).T @ gradients).astype(np.float32)
-        part = (self._basis @ deviation) @ self._basis
+        if self._span is None:
+            gradients = np.nan_to_num(self._reference.gradients(self._step), copy=False, posinf=0, neginf=0)
+            self._span = (
+                gradients,
+                np.linalg.pinv(inner_products(gradients, gradients), rtol=_RESOLUTION, hermitian=True),
+            )
+        gradients, inverse = self._span
+        part = (inverse @ inner_products(gradients, deviation)).astype(np.float32) @ gradients
         length, whole = squares(np.stack([part, deviation]))
         if not length:
             return Vouched(part, 0.0)

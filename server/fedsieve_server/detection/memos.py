@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,8 +19,7 @@ CLEARED, DROPPED, HARMFUL = 1, -1, -2  # a worker's standing after a round; the 
 _VERSION = 2
 _RETIRED = 1  # the memos of a rule with other scores, from which nothing carries over
 _LOUDEST = 1e4  # a draw counts as no more in its worker's record, so that sums of squares stay exact
-# The version, then the round's spread of distances, spread of noises and heterogeneity.
-_HEAD = struct.Struct("<B3d")
+_HEAD = struct.Struct("<B4d")  # the version, then the scales
 RECORD = np.dtype(
     [
         ("worker", "<u8"),  # a hash of its name
@@ -39,7 +38,16 @@ RECORD = np.dtype(
 )
 
 
-def write_memo(scales: Sequence[float], records: Records) -> bytes:
+class Scales(NamedTuple):
+    """What one round shows of the cohort. Each is too rough to use alone, and is averaged over the rounds."""
+
+    spread: float  # of log distance
+    noise_spread: float
+    heterogeneity: float
+    upper_spread: float  # of log noise, among the noisier half
+
+
+def write_memo(scales: Scales, records: Records) -> bytes:
     return _HEAD.pack(_VERSION, *scales) + records.tobytes()
 
 
@@ -49,21 +57,21 @@ class Past:
         memos = [memo for memo in memos if memo and memo[0] != _RETIRED]
         if any(memo[0] != _VERSION or len(memo) % RECORD.itemsize != _HEAD.size % RECORD.itemsize for memo in memos):
             raise StoreError("the detector's stored history is damaged, or comes from another version of fedsieve")
-        self._scales = np.array([_HEAD.unpack_from(memo)[1:] for memo in memos]).reshape(-1, 3)
+        self._scales = np.array([_HEAD.unpack_from(memo)[1:] for memo in memos]).reshape(-1, len(Scales._fields))
         self._records = np.frombuffer(b"".join(memo[_HEAD.size :] for memo in memos), RECORD)
 
-    def mean_scales(self, scales: Sequence[float]) -> list[float]:
+    def mean_scales(self, scales: Scales) -> Scales:
         """Over the past rounds and this one."""
-        return list((self._scales.sum(axis=0) + scales) / (len(self._scales) + 1))
+        return Scales(*((self._scales.sum(axis=0) + scales) / (len(self._scales) + 1)).tolist())
 
     def latest(self, names: Sequence[str]) -> Records:
         """A new record for each of these workers, which starts as its last one."""
         records = np.zeros(len(names), RECORD)
         records["worker"] = [xxhash.xxh3_64_intdigest(name.encode()) for name in names]
         records["level"] = records["noise_level"] = records["excess"] = np.nan
-        last = dict(zip(self._records["worker"].tolist(), range(len(self._records)), strict=True))
-        rows = np.array([last.get(worker, -1) for worker in records["worker"].tolist()])
-        records[rows >= 0] = self._records[rows[rows >= 0]]
+        workers, newest = np.unique(self._records["worker"][::-1], return_index=True)
+        _, rows, found = np.intersect1d(records["worker"], workers, assume_unique=True, return_indices=True)
+        records[rows] = self._records[::-1][newest[found]]
         return records
 
     def pool(self, records: Records, spread: float) -> Doubles:

@@ -9,6 +9,7 @@ from fedsieve_common.arrays import Bools
 from fedsieve_common.verdict import Outcome, Verdict
 from fedsieve_server.detection import reasons
 from fedsieve_server.detection.base import FEWEST_WORKERS, RobustRule
+from fedsieve_server.detection.constants import TELLING
 from fedsieve_server.detection.evidence import Evidence, examine
 from fedsieve_server.detection.geometry import combine, lowest, shrinkage
 from fedsieve_server.detection.hearing import Vouched, hear
@@ -36,8 +37,10 @@ class Pooled(RobustRule):
             vouched = hear(cohort, cohort.reference, evidence, test.flagged, clipping)
             cleared[list(vouched)] = True
             test = _Test(cohort, evidence, self.settings.fdr, cleared)
-        fates = [cleared, test.flagged & evidence.harmful, test.flagged]
-        evidence.records["standing"] = np.select(fates, [CLEARED, HARMFUL, DROPPED])
+        # A site near the bar passes it in some rounds only, and must not have to earn its clearing anew each time.
+        still_cleared = (evidence.records["standing"] == CLEARED) & (evidence.records["credit"] > -TELLING)
+        fates = [test.flagged & evidence.harmful, test.flagged, cleared | still_cleared]
+        evidence.records["standing"] = np.select(fates, [HARMFUL, DROPPED, CLEARED])
 
         shares = np.where(test.flagged | cleared, 0, clipping)
         coefficients = cohort.weights * shares / (cohort.weights @ shares)

@@ -137,3 +137,14 @@ def test_a_round_takes_few_passes_over_the_trusted_samples(alter, bias, most):
     passes = []
     play(20, alter, bias=bias, reference=wanting(0 * SHIFT, scatter=30, passes=passes))
     assert len(passes) <= 20 * most
+
+
+def test_a_site_that_is_far_in_some_rounds_only_stays_cleared():
+    lengths, wants = iter([9] * 5 + [1, 9] * 8), iter([3] * 5 + [0.4] * 16)
+
+    def alter(updates, _generator):
+        updates[0] += next(lengths) * SHIFT
+
+    screenings = play(10, alter, rounds=21, bias=0.7, reference=lambda mean: Bowl(mean + next(wants) * SHIFT, 6))
+    assert screenings[-1].verdicts[0].credit < 3
+    assert share_flagging(screenings, [0]) == 0

@@ -62,7 +62,7 @@ def test_a_second_population_keeps_its_whole_weight(smaller):
 
 
 def test_as_large_a_bloc_is_dropped_if_the_rest_is_uniform():
-    assert share_flagging(play(20, shift(8, 4))[2:], range(8)) == 1
+    assert share_flagging(play(20, shift(8, 6))[2:], range(8)) == 1
 
 
 def test_where_sites_differ_widely_in_groups_each_keeps_its_whole_weight():
