@@ -17,7 +17,7 @@ from tests.support.toy import blobs, mlp, task
 
 
 def test_the_result_is_the_saved_file_and_loads_into_the_plain_model(tmp_path):
-    result = simulate(task, out=tmp_path)
+    result = simulate(task, out=tmp_path, detection={"reference_samples": 0})
     plain = mlp()
     plain.load_state_dict(load_file(tmp_path / "model.safetensors"))
     inputs, labels = blobs(1000).tensors

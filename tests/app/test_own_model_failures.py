@@ -40,7 +40,7 @@ def test_one_site_s_exception_shows_its_traceback_and_the_run_goes_on(capsys, ca
 
 def test_a_fault_common_to_all_sites_is_shown_once_and_ends_the_run(capsys):
     with pytest.raises(RunError, match=r"worker-0, worker-1, worker-2: Training raised ZeroDivisionError"):
-        simulate(replace(task, loss=lambda model, batch: 1 / 0))
+        simulate(replace(task, loss=lambda model, batch: 1 / 0, test_data=None))
     shown = capsys.readouterr().err
     assert shown.startswith("worker-0, worker-1, worker-2: Traceback")
     assert shown.count("ZeroDivisionError") == 1

@@ -1,5 +1,6 @@
 """One model and one replica that play any number of workers in turn."""
 
+from contextlib import suppress
 from multiprocessing.connection import Client
 
 import torch
@@ -52,11 +53,8 @@ class Host:
 def serve_orders(blueprint: Blueprint, address: str, key: bytes, number: int) -> None:
     """The life of a host process of the local engine."""
     host = Host(blueprint)
-    with Client(address, authkey=key) as connection:
+    # The coordinator's end closes, or is reset if it was killed, when there is nothing more to do.
+    with suppress(EOFError, ConnectionError), Client(address, authkey=key) as connection:
         connection.send(number)
         while True:
-            try:
-                order = connection.recv()
-            except EOFError:
-                return
-            connection.send(host.work(order))
+            connection.send(host.work(connection.recv()))

@@ -8,9 +8,13 @@ from fedsieve_common.arrays import Floats
 from fedsieve_common.codecs.coder import Plain
 from fedsieve_common.codecs.interface import Codec, RoundKey, Share, UploadKey
 from fedsieve_common.codecs.limits import STEP_LIMIT, UPLOAD_LIMIT
+from fedsieve_common.codecs.projection import Space
 
 
 class Dense(Codec):
+    def screened_space(self, key: RoundKey) -> Space:
+        return Space()
+
     def upload_limit(self, key: UploadKey) -> int:
         return Plain().length(self.size)
 

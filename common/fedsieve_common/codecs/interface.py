@@ -4,13 +4,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedsieve_common.arrays import Floats
-from fedsieve_common.codecs.projection import Space
 from fedsieve_common.config.compression import Compression
 from fedsieve_common.seeds import derive_seed
+
+# `report` and `status` read messages, and should not wait for Numba to load.
+if TYPE_CHECKING:
+    from fedsieve_common.codecs.projection import Space
 
 type Bytes = bytes | memoryview
 type Shapes = Sequence[tuple[int, ...]]
@@ -85,9 +89,9 @@ class Codec(ABC):
     def describe(self, key: RoundKey) -> str:
         """One line on the settings in force. It holds the word WARNING if they are costing accuracy."""
 
+    @abstractmethod
     def screened_space(self, key: RoundKey) -> Space:
         """The space of `decode`'s coordinates."""
-        return Space()
 
     def restriction(self, key: UploadKey) -> Restriction | None:
         """The space inside which this part must be trained, if the scheme has one."""

@@ -215,3 +215,17 @@ def test_an_update_cannot_hide_its_length_from_screening():
     disguised = 3000 * hidden + noise(codec.size)
     decoded = codec.decode(codec.encode(disguised, KEY), KEY)
     assert np.linalg.norm(decoded) == pytest.approx(np.linalg.norm(disguised), rel=1e-3)
+
+
+def test_a_remainder_in_the_screened_space_reaches_the_model(codec):
+    """It is how a far site's vouched part travels. Each round sees it through another random subspace."""
+    update, total = noise(codec.size), np.zeros(codec.size, np.float32)
+    tried = np.zeros_like(total)
+    for seed in range(300):
+        key = RoundKey(seed)
+        space = codec.screened_space(key)
+        remainder = space.project(update)
+        space.add_expansion(remainder, tried, 1 / 300)
+        codec.add_step(codec.encode_step(remainder, [], key, remainder), key, total, 1 / 300)
+    for result in (tried, total):
+        assert result @ update / (update @ update) == pytest.approx(1, abs=0.1)

@@ -21,6 +21,18 @@ class Bowl:
         return (step - self.optima).astype(np.float32)
 
 
+class Slope(Bowl):
+    """Gives whoever deviates along `SHIFT` this t-statistic."""
+
+    def __init__(self, statistic):
+        super().__init__(0)
+        scatter = SCATTER[:, 0]
+        self.slopes = statistic / 32**0.5 + scatter / scatter.std(ddof=1)
+
+    def losses(self, step):
+        return -self.slopes * (step @ SHIFT)
+
+
 def wanting(offset, **options):
     """Trusted samples whose optimum lies this far from the honest workers' mean."""
     return lambda honest_mean: Bowl(honest_mean + offset, **options)
@@ -94,8 +106,8 @@ def test_a_site_within_the_honest_spread_is_dropped_if_it_does_harm():
 
 
 def test_it_stays_out_when_its_harm_has_faded_and_returns_when_it_helps():
-    wants = iter([-1] * 8 + [0.12] * 15 + [2] * 5)
-    screenings = play(12, shift(1, 3), rounds=28, bias=0.7, reference=lambda mean: Bowl(mean + next(wants) * SHIFT))
+    statistics = iter([-8] * 8 + [1] * 15 + [8] * 5)
+    screenings = play(12, shift(1, 3), rounds=28, bias=0.7, reference=lambda _: Slope(next(statistics)))
     assert share_flagging(screenings[3:23], [0]) == 1
     assert not flagged_rows(screenings[-1])
 
@@ -148,3 +160,19 @@ def test_a_site_that_is_far_in_some_rounds_only_stays_cleared():
     screenings = play(10, alter, rounds=21, bias=0.7, reference=lambda mean: Bowl(mean + next(wants) * SHIFT, 6))
     assert screenings[-1].verdicts[0].credit < 3
     assert share_flagging(screenings, [0]) == 0
+
+
+@pytest.mark.parametrize(("bias", "length", "dropped"), [(0.7, 3, 0), (3, 8, 1)])
+def test_less_harm_settles_the_case_of_a_site_that_is_far_out_of_the_noise(bias, length, dropped):
+    assert share_flagging(play(12, shift(1, length), bias=bias, reference=lambda _: Slope(-2.5))[10:], [0]) == dropped
+
+
+def test_the_harm_adds_to_the_score():
+    mild, grave = (play(12, shift(1, 3), bias=0.7, reference=lambda _, t=t: Slope(t))[-1].verdicts[0] for t in (-4, -9))
+    assert grave.credit < mild.credit - 2
+    assert grave.score > mild.score + 2
+
+
+def test_a_second_far_site_is_heard_against_the_first():
+    first = play(10, shift(2, 8), rounds=1, reference=wanting(0.9 * SHIFT, scatter=1))[0]
+    assert sorted(verdict.outcome for verdict in first.verdicts[:2]) == ["differs", "flagged"]

@@ -8,6 +8,8 @@ import pytest
 from fedsieve import Detector
 from fedsieve_common.config.detection import Detection
 from fedsieve_common.errors import StoreError
+from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.memos import Past
 from fedsieve_server.detection.pool import discoveries, null_quantiles
 from fedsieve_server.detection.registry import make_rule
 from tests.support.cohorts import (
@@ -85,6 +87,18 @@ def test_draining_the_pool_frames_nobody():
         updates[:8] = updates[8:].mean((0, 1)) + 0.4 * generator.standard_normal((8, 2, SIZE))
 
     assert false_discovery_rate(play(20, alter, rounds=100, fdr=0.3, tolerance=0), range(8)) <= 0.2
+
+
+def test_workers_without_noise_add_nothing_to_the_pool_and_make_nobody_their_twin():
+    def alter(updates, generator):
+        updates[:4] = updates[4:].mean((0, 1)) + 0.05 * generator.standard_normal((4, 2, SIZE))
+
+    past = Past([screening.memo for screening in play(20, alter, rounds=9, trusted=range(4))])
+    generator = np.random.default_rng(0)
+    alter(updates := honest_halves(generator, 20), generator)
+    evidence = examine(updates, list(map(str, range(20))), Detection(), past)
+    assert len(evidence.pool) == 16 * 10
+    assert np.flatnonzero(evidence.twins).tolist() == [0, 1, 2, 3]
 
 
 def test_the_draws_of_workers_that_keep_being_dropped_are_left_out():

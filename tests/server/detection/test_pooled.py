@@ -32,6 +32,10 @@ def test_a_site_that_stands_out_among_sites_that_differ_is_named_and_keeps_its_w
     assert "counted in full" in screenings[-1].verdicts[0].reason
 
 
+def test_sites_differ_by_the_measure_of_their_noise_and_not_of_each_other():
+    assert {verdict.outcome for verdict in play(12, bias=1)[-1].verdicts} == {"differs"}
+
+
 def test_the_same_site_is_dropped_from_a_uniform_federation_with_both_remedies_named():
     screenings = play(12, shift(1, 2.5))
     assert share_flagging(screenings, [0]) == 1
@@ -80,6 +84,13 @@ def test_a_site_that_is_only_noisier_is_kept():
         updates *= np.array([1.7, *np.linspace(0.8, 1.2, 9)], np.float32)[:, None, None]
 
     assert share_flagging(play(10, alter, rounds=40, tolerance=1)[5:]) <= 0.1
+
+
+def test_a_site_that_is_always_a_little_noisier_may_lie_as_much_further_out():
+    def alter(updates, _generator):
+        updates[0] *= 1.13
+
+    assert share_flagging(play(20, alter, rounds=150), [0]) <= 0.05
 
 
 @pytest.mark.parametrize("workers", [3, 4, 8])
