@@ -14,7 +14,7 @@ from fedsieve_common.model.binding import Delta
 from fedsieve_common.seeds import derive_seed
 from fedsieve_server.detection.base import FEWEST_WORKERS
 from fedsieve_server.detection.constants import APART
-from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.examination import examine
 from fedsieve_server.detection.memos import Past
 
 _HALVINGS = 6

@@ -63,7 +63,7 @@ def _read(file: Path) -> tuple[Tensor, Tensor]:
     complete = []
     for line, row in read_rows(file).items():
         if len(row) != _COLUMNS:
-            raise TaskError(f"Line {line} of {file} has {len(row)} comma-separated values, not {_COLUMNS}")
+            raise TaskError(f"Line {line} of {file} has {len(row)} values, not {_COLUMNS}")
         if "?" not in (cells := [*row[:_USED_COLUMNS], row[-1]]):
             complete.append(as_numbers(cells, line, file))
     if not complete:

@@ -2,17 +2,18 @@
 
 import csv
 import math
+from itertools import compress
 from pathlib import Path
 
 from fedsieve_common.errors import TaskError
 
 
 def read_rows(file: Path) -> dict[int, list[str]]:
-    """The cells of each line that has any, by line number. All lines must have as many."""
+    """The cells of each line that has any, by line number, without empty columns. All lines must have as many."""
     try:
-        with file.open(encoding="utf-8-sig", newline="") as lines:
-            reader = csv.reader(lines, skipinitialspace=True)
-            numbered = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        text = file.read_text(encoding="utf-8-sig")
+        reader = csv.reader(text.splitlines(), delimiter=max(",;\t", key=text.count), skipinitialspace=True)
+        numbered = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except OSError as error:
         raise TaskError(f"Cannot read {file}: {error.strerror}") from None
     except (UnicodeDecodeError, csv.Error) as error:
@@ -23,8 +24,9 @@ def read_rows(file: Path) -> dict[int, list[str]]:
     width = len(next(iter(rows.values())))
     for line, row in rows.items():
         if len(row) != width:
-            raise TaskError(f"Line {line} of {file} has {len(row)} comma-separated values, and its first has {width}")
-    return rows
+            raise TaskError(f"Line {line} of {file} has {len(row)} values, and its first has {width}")
+    filled = [any(column) for column in zip(*rows.values(), strict=True)]
+    return {line: list(compress(row, filled)) for line, row in rows.items()}
 
 
 def as_numbers(cells: list[str], line: int, file: Path) -> list[float]:

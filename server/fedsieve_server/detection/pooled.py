@@ -10,7 +10,8 @@ from fedsieve_common.verdict import Outcome, Verdict
 from fedsieve_server.detection import reasons
 from fedsieve_server.detection.base import FEWEST_WORKERS, RobustRule
 from fedsieve_server.detection.constants import TELLING
-from fedsieve_server.detection.evidence import Evidence, examine
+from fedsieve_server.detection.evidence import Evidence
+from fedsieve_server.detection.examination import examine
 from fedsieve_server.detection.geometry import combine, lowest, shrinkage
 from fedsieve_server.detection.hearing import Vouched, hear
 from fedsieve_server.detection.interface import Cohort, Screening

@@ -10,7 +10,7 @@ from fedsieve_common.arrays import Doubles, Floats
 from fedsieve_common.config.detection import Detection
 from fedsieve_common.errors import ConfigError
 from fedsieve_server.detection.base import RobustRule
-from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.examination import examine
 from fedsieve_server.detection.geometry import MAD_TO_DEVIATION, geometric_shares, middle_means
 from fedsieve_server.detection.interface import Cohort, Screening
 from fedsieve_server.detection.memos import Past

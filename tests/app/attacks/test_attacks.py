@@ -21,7 +21,7 @@ from fedsieve_common.errors import TaskError
 from fedsieve_common.messages import Job, Update
 from fedsieve_common.seeds import job_seed
 from fedsieve_common.task import Site, Task
-from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.examination import examine
 from fedsieve_server.detection.memos import Past
 
 WORKERS, SEED, ROUND = 10, 3, 7

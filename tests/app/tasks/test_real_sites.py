@@ -43,9 +43,11 @@ def test_heart_leaves_out_incomplete_patients_and_tests_on_a_third_of_the_rest(t
     ]
 
 
-def test_heart_reads_a_file_as_a_spreadsheet_saves_it(tmp_path):
+@pytest.mark.parametrize("separator", [", ", ";", "\t"])
+def test_heart_reads_a_file_as_a_spreadsheet_saves_it(tmp_path, separator):
     clean = hospital(tmp_path, "\n".join(PATIENTS))
-    saved = "\ufeff" + "\r\n".join(line.replace(",", ", ").replace("?", '"?"') for line in PATIENTS) + "\r\n,,\r\n\r\n"
+    lines = [f"{line},".replace(",", separator).replace("?", '"?"') for line in [*PATIENTS, ","]]
+    saved = "\ufeff" + "\r\n".join(lines) + "\r\n\r\n"
     assert all(map(torch.equal, hospital(tmp_path, saved), clean, strict=True))
 
 
@@ -53,7 +55,7 @@ def test_heart_reads_a_file_as_a_spreadsheet_saves_it(tmp_path):
     ("text", "cause"),
     [
         ("", "is empty"),
-        (PATIENTS[0].replace(",", ";"), "has 1 comma-separated values, not 14"),
+        (PATIENTS[0].replace(",", " "), "has 1 values, not 14"),
         (f"{PATIENTS[0]}\n{PATIENTS[1]},7", "Line 2 .* has 15"),
         (PATIENTS[0].replace("130", "high"), "Line 1 .*'high'"),
         (PATIENTS[0].replace("130", "nan"), "not a finite number"),

@@ -109,6 +109,7 @@ def test_it_stays_out_when_its_harm_has_faded_and_returns_when_it_helps():
     statistics = iter([-8] * 8 + [1] * 15 + [8] * 5)
     screenings = play(12, shift(1, 3), rounds=28, bias=0.7, reference=lambda _: Slope(next(statistics)))
     assert share_flagging(screenings[3:23], [0]) == 1
+    assert screenings[22].verdicts[0].credit == screenings[7].verdicts[0].credit
     assert not flagged_rows(screenings[-1])
 
 

@@ -8,7 +8,7 @@ import pytest
 from fedsieve import Detector
 from fedsieve_common.config.detection import Detection
 from fedsieve_common.errors import StoreError
-from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.examination import examine
 from fedsieve_server.detection.memos import Past
 from fedsieve_server.detection.pool import discoveries, null_quantiles
 from fedsieve_server.detection.registry import make_rule

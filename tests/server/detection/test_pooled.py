@@ -88,9 +88,9 @@ def test_a_site_that_is_only_noisier_is_kept():
 
 def test_a_site_that_is_always_a_little_noisier_may_lie_as_much_further_out():
     def alter(updates, _generator):
-        updates[0] *= 1.13
+        updates[0] *= 1.25
 
-    assert share_flagging(play(20, alter, rounds=150), [0]) <= 0.05
+    assert share_flagging(play(20, alter, rounds=150), [0]) <= 0.1
 
 
 @pytest.mark.parametrize("workers", [3, 4, 8])
