@@ -8,6 +8,7 @@ import numpy as np
 from fedsieve_common.arrays import Bools, Doubles
 from fedsieve_server.detection.cloud import Deviations
 from fedsieve_server.detection.constants import APART, FAR, NEWEST, PLAUSIBLE, TELLING
+from fedsieve_server.detection.geometry import shrinkage
 from fedsieve_server.detection.memos import HARMFUL, Records, Scales
 from fedsieve_server.detection.scores import Allowances, Scores, score
 
@@ -25,7 +26,9 @@ class Evidence:
     twins: Bools  # whose update is all but another's
     balance: Doubles  # the lag that each site's distance explains
     lenience: float  # the share of the allowances that this federation gets
+    uniformity: float  # 1 where sites are all alike, and 0 where the allowances are whole
     excused: Doubles  # the squared distance that each site's own noise explains
+    noisiness: Doubles  # in a uniform federation, by how many times a site is noisier than the rest; otherwise 1
     scales: Scales  # this round's own, for its memo
     records: Records  # which the hearings go on to change
 
@@ -41,7 +44,7 @@ class Evidence:
     @property
     def lagging(self) -> Bools:
         """Who has of late pulled against the others, by more than chance makes of a running mean."""
-        return np.asarray(self.records["lag"] > PLAUSIBLE * math.sqrt(NEWEST / (2 - NEWEST)))
+        return np.asarray(self.records["lag"] > _chance_lag())
 
     @property
     def idle(self) -> Bools:
@@ -65,9 +68,16 @@ class Evidence:
         return self.named | self.lagging | self.harmful
 
     @property
-    def radius(self) -> float:
-        """The squared distance to which a site is clipped if it is kept. The operator's tolerance widens it."""
-        return max(max(self.lenience, 1) * APART**2 * self.means.typical, self.lenience * FAR * self.noises.typical)
+    def shares(self) -> Doubles:
+        """The most of its weight that each site may keep: a row each for its distance, its noise and its lag.
+
+        The last two apply only as far as the federation is uniform, where no site has data that the model would miss.
+        They leave nothing to gain by padding the halves to hide a bias, or by a pull too small to be dropped for.
+        """
+        radius = max(max(self.lenience, 1) * APART**2 * self.means.typical, self.lenience * FAR * self.noises.typical)
+        lag = np.maximum(self.records["lag"] / np.float64(_chance_lag()), 1)
+        by_noise = np.minimum(self.noises.plausible_ratio / self.noisiness, 1)
+        return np.array([shrinkage(self.means.distance, radius), by_noise, lag ** (-2 * self.uniformity)])
 
     def lenient(self, can_hear: bool) -> Scores:
         """Against "it differs no more than honest sites here may". A site that does harm loses that allowance."""
@@ -91,9 +101,19 @@ class Evidence:
         # always be the least like the trusted samples.
         harm = np.where(harmful, -self.records["credit"], 0)
         alone = np.where(self.apart, scores.alone + harm, np.where(harmful & (self.lenience > 0), 0, scores.alone))
-        return Scores(alone, scores.bloc, scores.lag + harm * self.lagging)
+        # A site with few samples among large ones is measured by its own noise, and pays for that with its weight.
+        noisiness = np.where(harmful, 1, self.noisiness)
+        return Scores(
+            alone=alone - np.log(noisiness) / min(means.spread, self.noises.spread),
+            bloc=scores.bloc / np.sqrt(noisiness),
+            lag=scores.lag / np.sqrt(noisiness) + harm * self.lagging,
+        )
 
     @property
     def _honest_distance(self) -> Doubles:
         among_sites = min(APART * max(self.means.plausible_ratio, APART), FAR) * self.means.typical
         return self.lenience * max(FAR * self.noises.typical, among_sites) + self.excused
+
+
+def _chance_lag() -> float:
+    return PLAUSIBLE * math.sqrt(NEWEST / (2 - NEWEST))

@@ -104,6 +104,9 @@ def _weigh(
         np.clip((means.lag - balance) / means.lag_spread, -_MOST_LAG, _MOST_LAG) - before["lag"]
     )
     records["trained"] |= ~empty
+    lately = np.exp(records["noise_level"], dtype=np.float64)
+    uniformity = min(settings.tolerance, 1) * (1 - min(lenience, 1))
+    noisiness = np.where((noises.plausible_ratio < lately) & (lately < FAR), lately**uniformity, 1)
     pool = past.pool(records, least_spread)
     return Evidence(
         means=means,
@@ -117,6 +120,8 @@ def _weigh(
         # What the operator adds to the default tolerance holds in a uniform federation too: a tenth of a noise each.
         lenience=max(lenience, (settings.tolerance - 1) / (10 * FAR)),
         excused=min(settings.tolerance, 1) * np.maximum(own_noise - 1, 0) * noises.typical,
+        uniformity=uniformity,
+        noisiness=noisiness,
         scales=scales,
         records=records,
     )

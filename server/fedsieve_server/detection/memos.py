@@ -77,7 +77,8 @@ class Past:
     def pool(self, records: Records, spread: float) -> Doubles:
         """The null draws, with this round's, of the workers whose other rounds give no cause for doubt.
 
-        A draw has no say in its own admission, which keeps an honest tail whole, unless it is its worker's first.
+        A draw has no say in its own admission, which keeps an honest tail whole. But a wild one waits for its worker's
+        next round, or attackers who turn at once would lift the bar over themselves.
         """
         known = np.concatenate([self._records, records])
         workers = np.unique(known["worker"], return_inverse=True)[1]
@@ -92,5 +93,6 @@ class Past:
         padded = elsewhere(np.clip(draws, 0, _LOUDEST) ** 2) > PLAUSIBLE**2
         too_quiet = elsewhere(alone) < -PLAUSIBLE
         mostly_dropped = elsewhere(1.0 * (known["standing"] < 0)) > 1 / 2
-        wild_at_first = (others == 0) & (alone > 2 * PLAUSIBLE)
-        return np.asarray(draws[~(padded | too_quiet | mostly_dropped | wild_at_first)], np.float64)
+        untried = (others == 0) | (np.arange(len(known)) >= len(self._records))
+        wild = untried & (alone > 2 * PLAUSIBLE)
+        return np.asarray(draws[~(padded | too_quiet | mostly_dropped | wild)], np.float64)

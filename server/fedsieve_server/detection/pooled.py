@@ -12,7 +12,7 @@ from fedsieve_server.detection.base import FEWEST_WORKERS, RobustRule
 from fedsieve_server.detection.constants import TELLING
 from fedsieve_server.detection.evidence import Evidence
 from fedsieve_server.detection.examination import examine
-from fedsieve_server.detection.geometry import combine, lowest, shrinkage
+from fedsieve_server.detection.geometry import combine, lowest
 from fedsieve_server.detection.hearing import Vouched, hear
 from fedsieve_server.detection.interface import Cohort, Screening
 from fedsieve_server.detection.memos import CLEARED, DROPPED, HARMFUL, Past, write_memo
@@ -30,7 +30,7 @@ class Pooled(RobustRule):
 
     def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         evidence = examine(cohort.updates, cohort.names, self.settings, Past(memos[-self.memory :]))
-        clipping = shrinkage(evidence.means.distance, evidence.radius)
+        clipping = evidence.shares.min(axis=0)
         vouched: dict[int, Vouched] = {}
         cleared = np.zeros(len(clipping), bool)
         test = _Test(cohort, evidence, self.settings.fdr, cleared)
@@ -77,7 +77,7 @@ class _Test:
     def verdicts(self, shares: Sequence[float]) -> list[Verdict]:
         cohort, evidence, cleared, verdicts = self._cohort, self._evidence, self._cleared, []
         kinds = np.where(self.flagged | cleared, self._lenient.kind, evidence.strict.kind)
-        deviations, harmful, levels = evidence.deviation, evidence.harmful, evidence.means.level
+        deviations, harmful, limits = evidence.deviation, evidence.harmful, evidence.shares.argmin(axis=0)
         for row, share in enumerate(shares):
             outcome: Outcome = "kept"
             reason = ""
@@ -87,7 +87,7 @@ class _Test:
             elif cleared[row]:
                 outcome, reason = "differs", reasons.cleared(reasons.finding(evidence, row, kinds[row]), share)
             elif share < 1:
-                outcome, reason = "clipped", reasons.reduced(share, reasons.distant(math.exp(levels[row] / 2)))
+                outcome, reason = "clipped", reasons.reduced(share, reasons.clipping(evidence, row, limits[row]))
             elif evidence.named[row]:
                 why = reasons.finding(evidence, row, kinds[row])
                 outcome, reason = "differs", reasons.tolerated(why, cohort.trusted[row])

@@ -20,6 +20,16 @@ def reduced(weight: float, why: str) -> str:
     return f"it counted at {min(100 * weight, 99):.2g}% of its weight, because {why}"
 
 
+def clipping(evidence: Evidence, row: int, limit: int) -> str:
+    """`limit` is the row of `Evidence.shares` that bound it."""
+    noisier = math.exp(evidence.records["noise_level"][row] / 2)
+    return (
+        distant(math.exp(evidence.means.level[row] / 2)),
+        f"its updates are {noisier:.3g} times as noisy as those of the other sites, as happens with few samples",
+        "it has kept pulling against the other sites, which are otherwise alike",
+    )[limit]
+
+
 def finding(evidence: Evidence, row: int, kind: int) -> str:
     """`kind` is that of its highest score."""
     if evidence.idle[row]:

@@ -119,6 +119,15 @@ def test_attackers_that_are_noisy_too_are_dropped_in_the_first_round():
     assert flagged_rows(play(10, alter, rounds=1)[0]) == [0, 1]
 
 
+def test_so_are_those_that_turn_after_a_clean_record():
+    factors = iter([1] * 10 + [-10])
+
+    def alter(updates, _generator):
+        updates[:4] *= next(factors)
+
+    assert flagged_rows(play(20, alter, rounds=11)[-1]) == [0, 1, 2, 3]
+
+
 def test_memos_of_the_first_release_are_passed_over_and_unknown_ones_refused():
     cohort, rule = cohort_of(honest_halves(np.random.default_rng(0), 8)), make_rule(Detection())
     fresh = rule.screen(cohort, [b""])

@@ -197,3 +197,34 @@ def test_a_falling_learning_rate_changes_no_verdict():
         updates *= next(paces)
 
     assert list(map(flagged_rows, play(12, alter))) == list(map(flagged_rows, play(12, shift(2, 2))))
+
+
+@pytest.mark.parametrize("noise", [1.5, 4])
+def test_a_small_site_among_large_like_ones_is_kept_at_a_weight_that_suits_its_noise(noise):
+    def alter(updates, generator):
+        updates[0] += (noise**2 - 1) ** 0.5 * generator.standard_normal((2, SIZE))
+
+    screenings = play(10, alter, rounds=60)
+    assert share_flagging(screenings, [0]) <= 0.1
+    assert np.median(weights(screenings)[:, 0]) == pytest.approx(1.35 / noise**2, rel=0.2)
+    assert "as happens with few samples" in screenings[-1].verdicts[0].reason
+
+
+def test_padding_to_pass_for_a_small_site_gains_nothing():
+    def alter(updates, generator):
+        updates[0] += 3 * SHIFT + 2.1 * generator.standard_normal(SIZE) * np.array([[1], [-1]])
+
+    assert 3 * weights(play(10, alter))[:, 0].max() < 0.6
+
+
+def test_a_lasting_pull_too_small_to_drop_is_discounted_only_among_like_sites():
+    def pulling(length):
+        def alter(updates, _generator):
+            updates += 4 * OTHER_SHIFT
+            updates[0] -= length * OTHER_SHIFT
+
+        return alter
+
+    verdicts = [screening.verdicts[0] for screening in play(20, pulling(0.17), rounds=40)[10:]]
+    assert sum("kept pulling" in verdict.reason for verdict in verdicts) >= 15
+    assert (weights(play(20, pulling(0.3), rounds=40, bias=1)) == 1).all()
