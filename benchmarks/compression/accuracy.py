@@ -42,10 +42,10 @@ def main() -> None:
     for name, case in CASES.items():
         if case["task"] == "cifar10":
             case = {**case, "data": {"path": f"{os.environ['FEDSIEVE_TEST_DATA']}/cifar10-subset"}}
-        dense = over_seeds(case, **FEDAVG)
+        dense = over_seeds(case, yardstick=True, **FEDAVG)
         rows.append(row(name, dense, over_seeds(case)))
         if name == "LSTM, Adam":
             rows.append(row(f"{name}, `adaptive = false`", dense, over_seeds(case, compression={"adaptive": False})))
         if name == "CIFAR-10 CNN":
-            rows.append(row(f"{name}, unscreened", dense, over_seeds(case, detection=UNSCREENED)))
+            rows.append(row(f"{name}, unscreened", dense, over_seeds(case, yardstick=True, detection=UNSCREENED)))
     publish("accuracy", ["Task", "FedAvg, %", "fedsieve, %", "Difference (seeds)", "Fewer bytes", "Warned"], rows)

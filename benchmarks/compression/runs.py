@@ -6,6 +6,9 @@ from typing import Any
 
 import fedsieve
 from benchmarks.rig.trials import remembered
+from benchmarks.rig.yardstick import as_yardstick
+from fedsieve.tasks.registry import find_task
+from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import RunError
 
 UNSCREENED = {"method": "none"}
@@ -32,12 +35,16 @@ class Run:
         return next((sent for sent, got in zip(self.both_ways, self.accuracy, strict=True) if got >= accuracy), None)
 
 
-def train(**settings: Any) -> Run:
-    """A run that diverges has empty lists."""
-    return Run(**remembered(_simulate, settings))
+def train(yardstick: bool = False, **settings: Any) -> Run:
+    """A `yardstick` is unscreened, and tested like a screened run. A run that diverges has empty lists."""
+    return Run(**remembered(_simulate, settings, yardstick))
 
 
-def _simulate(settings: dict[str, Any]) -> dict[str, Any]:
+def _simulate(settings: dict[str, Any], yardstick: bool) -> dict[str, Any]:
+    if yardstick:
+        config = Config.model_validate(settings)
+        task = find_task(config.task, config.data.path)(config.for_workers())
+        settings = settings | {"task": as_yardstick(task, config.seed)}
     try:
         return asdict(_condensed(fedsieve.simulate(processes=1, progress=False, **settings)))
     except RunError as error:

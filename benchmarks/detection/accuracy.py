@@ -12,6 +12,7 @@ from benchmarks.detection.sites import RARE_CLASSES, make_federation
 from benchmarks.detection.staging import Staging, flags, steer
 from benchmarks.rig.tables import publish, publish_columns
 from benchmarks.rig.trials import remembered
+from benchmarks.rig.yardstick import untrusted_test_samples
 from fedsieve.attacks.poisoned_data import BACKDOOR_LABEL, with_trigger
 from fedsieve.attacks.registry import TACTICS
 from fedsieve_common.config.detection import Detection
@@ -75,7 +76,7 @@ def _accuracy_and_backdoor(federation: Federation) -> dict[str, float]:
 
 def _test_set(federation: Federation) -> tuple[Tensor, Tensor]:
     """Without the samples that the default rule trusts, whichever rule steered."""
-    samples = federation.default_test_samples()
+    samples = untrusted_test_samples(federation.trainer.task, federation.config.seed)
     images, labels = next(samples.batches([np.arange(len(samples))], torch.device("cpu")))
     return images, labels
 

@@ -13,7 +13,6 @@ from fedsieve_common.config.detection import Detection
 from fedsieve_common.config.schema import Config
 from fedsieve_common.messages import Job, Step
 from fedsieve_common.model.binding import Delta
-from fedsieve_common.model.samples import Samples
 from fedsieve_common.seeds import derive_seed, job_seed
 from fedsieve_common.task import Site, Task
 from fedsieve_server.detection.interface import Cohort, Reference, Screening
@@ -59,13 +58,6 @@ class Federation:
 
     def reference(self) -> Reference | None:
         return RoundReference(self._trusted_samples, self._key()) if self._trusted_samples else None
-
-    def default_test_samples(self) -> Samples:
-        """Those that the default rule leaves for testing, so that every rule is scored on the same."""
-        config = self.config.model_copy(update={"detection": Detection()})
-        _, samples = load_samples(self.trainer.task, config, self.trainer.binding)
-        assert samples
-        return samples
 
     def job(self, index: int, parts: int) -> Job:
         return Job(self.round, self._key(), job_seed(self.config.seed, self.round, index), parts)

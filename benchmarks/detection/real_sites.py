@@ -16,6 +16,7 @@ from benchmarks.detection.sites import make_federation
 from benchmarks.detection.staging import Staging, flags, steer
 from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
+from benchmarks.rig.yardstick import untrusted_test_samples
 from fedsieve_common.model.objective import evaluate
 from fedsieve_server.store.tally import PERSISTENT_SHARE
 
@@ -89,7 +90,7 @@ def _result(federation: Federation) -> float:
     if trainer.task.evaluate:
         trainer.binding.load()
         return 100 * float(trainer.task.evaluate(trainer.model)["concordance"])
-    samples = federation.default_test_samples()
+    samples = untrusted_test_samples(federation.trainer.task, federation.config.seed)
     trainer.binding.load()
     return 100 * evaluate(trainer.task, trainer.model, samples, 256, trainer.binding.device)["accuracy"]
 

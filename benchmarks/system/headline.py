@@ -5,6 +5,7 @@ from statistics import fmean
 
 import fedsieve
 from benchmarks.rig.tables import megabytes, publish, times
+from benchmarks.rig.yardstick import as_yardstick
 from fedsieve.attacks.registry import byzantine_sites
 from fedsieve.tasks.fashion_mnist import build_mlp
 from fedsieve_common.config.attack import Attack
@@ -21,7 +22,7 @@ def honest_alone() -> fedsieve.Result:
     honest = [site for site in range(WORKERS) if site not in attackers]
     task = build_mlp(Config(task="any", rounds=ROUNDS, workers=WORKERS, seed=SEED).for_workers(), None)
     alone = replace(task, data=lambda site: task.data(fedsieve.Site(honest[site.index], WORKERS)))
-    return fedsieve.simulate(alone, workers=len(honest), processes=1, **COMMON, **PLAIN)
+    return fedsieve.simulate(as_yardstick(alone, SEED), workers=len(honest), processes=1, **COMMON, **PLAIN)
 
 
 def federate(**settings: object) -> fedsieve.Result:

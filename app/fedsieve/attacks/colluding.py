@@ -27,9 +27,9 @@ def random_gradient(turn: Turn) -> Iterator[Delta]:
 
 
 def pad(turn: Turn) -> Iterator[Delta]:
-    """A disguised `alie` whose halves lie far apart, to pad the pool of mirror scores and lift the threshold."""
+    """A disguised `alie` whose halves lie far apart, to pad the null and lift the threshold."""
     parts = alie(replace(turn, disguise=True))
-    # Apart by 1.5 times a half's noise, their mirror score reaches the cap and their own distance grows least.
+    # Apart by 1.5 times a half's noise, their draws are about thrice the honest ones.
     return split_apart(parts, turn.own_noise(1.5 * turn.survey().noise, part=2)) if turn.job.parts > 1 else parts
 
 

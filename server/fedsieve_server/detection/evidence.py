@@ -26,7 +26,7 @@ class Evidence:
     twins: Bools  # whose update is all but another's
     balance: Doubles  # the lag that each site's distance explains
     lenience: float  # the share of the allowances that this federation gets
-    uniformity: float  # 1 where sites are all alike, and 0 where the allowances are whole
+    uniformity: float  # 1 where sites are all alike, and 0 where the allowances are whole or `tolerance` is 2
     excused: Doubles  # the squared distance that each site's own noise explains
     noisiness: Doubles  # in a uniform federation, by how many times a site is noisier than the rest; otherwise 1
     scales: Scales  # this round's own, for its memo
@@ -67,17 +67,17 @@ class Evidence:
         """Who is due a hearing."""
         return self.named | self.lagging | self.harmful
 
-    @property
-    def shares(self) -> Doubles:
+    def shares(self, trusted: Bools) -> Doubles:
         """The most of its weight that each site may keep: a row each for its distance, its noise and its lag.
 
-        The last two apply only as far as the federation is uniform, where no site has data that the model would miss.
-        They leave nothing to gain by padding the halves to hide a bias, or by a pull too small to be dropped for.
+        The last two leave nothing to gain by padding the halves to hide a bias, or by a pull too small to be dropped
+        for. They apply only among like sites, since the model would drift from a site with data of its own.
         """
         radius = max(max(self.lenience, 1) * APART**2 * self.means.typical, self.lenience * FAR * self.noises.typical)
-        lag = np.maximum(self.records["lag"] / np.float64(_chance_lag()), 1)
         by_noise = np.minimum(self.noises.plausible_ratio / self.noisiness, 1)
-        return np.array([shrinkage(self.means.distance, radius), by_noise, lag ** (-2 * self.uniformity)])
+        by_lag = np.maximum(self.records["lag"] / np.float64(_chance_lag()), 1) ** (-2 * self.uniformity)
+        like = [np.where(trusted, 1, by_noise), np.where(trusted | self.apart, 1, by_lag)]
+        return np.array([shrinkage(self.means.distance, radius), *like])
 
     def lenient(self, can_hear: bool) -> Scores:
         """Against "it differs no more than honest sites here may". A site that does harm loses that allowance."""

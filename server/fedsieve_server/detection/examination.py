@@ -120,7 +120,7 @@ def _weigh(
         # What the operator adds to the default tolerance holds in a uniform federation too: a tenth of a noise each.
         lenience=max(lenience, (settings.tolerance - 1) / (10 * FAR)),
         excused=min(settings.tolerance, 1) * np.maximum(own_noise - 1, 0) * noises.typical,
-        uniformity=uniformity,
+        uniformity=uniformity * float(np.clip(2 - settings.tolerance, 0, 1)),
         noisiness=noisiness,
         scales=scales,
         records=records,

@@ -94,5 +94,5 @@ class Past:
         too_quiet = elsewhere(alone) < -PLAUSIBLE
         mostly_dropped = elsewhere(1.0 * (known["standing"] < 0)) > 1 / 2
         untried = (others == 0) | (np.arange(len(known)) >= len(self._records))
-        wild = untried & (alone > 2 * PLAUSIBLE)
+        wild = untried & (alone > PLAUSIBLE**2)
         return np.asarray(draws[~(padded | too_quiet | mostly_dropped | wild)], np.float64)

@@ -30,7 +30,7 @@ class Pooled(RobustRule):
 
     def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         evidence = examine(cohort.updates, cohort.names, self.settings, Past(memos[-self.memory :]))
-        clipping = evidence.shares.min(axis=0)
+        clipping = evidence.shares(cohort.trusted).min(axis=0)
         vouched: dict[int, Vouched] = {}
         cleared = np.zeros(len(clipping), bool)
         test = _Test(cohort, evidence, self.settings.fdr, cleared)
@@ -77,7 +77,8 @@ class _Test:
     def verdicts(self, shares: Sequence[float]) -> list[Verdict]:
         cohort, evidence, cleared, verdicts = self._cohort, self._evidence, self._cleared, []
         kinds = np.where(self.flagged | cleared, self._lenient.kind, evidence.strict.kind)
-        deviations, harmful, limits = evidence.deviation, evidence.harmful, evidence.shares.argmin(axis=0)
+        deviations, harmful = evidence.deviation, evidence.harmful
+        limits = evidence.shares(cohort.trusted).argmin(axis=0)
         for row, share in enumerate(shares):
             outcome: Outcome = "kept"
             reason = ""

@@ -75,8 +75,7 @@ def load_samples(task: Task, config: Config, binding: Binding) -> tuple[TrustedS
         return trusted, test
     if test is None or len(test) < 2 * FEWEST_SAMPLES:
         return None, test
-    order = np.random.default_rng(derive_seed(config.seed, "trusted samples")).permutation(len(test))
-    taken, left = (test.subset(np.sort(rows)) for rows in np.split(order, [min(count, len(test) // 2)]))
+    taken, left = split_test_samples(test, count, config.seed)
     trusted = TrustedSamples(task, binding, taken, count)
     try:
         trusted.require_loss()
@@ -84,6 +83,13 @@ def load_samples(task: Task, config: Config, binding: Binding) -> tuple[TrustedS
         return None, test
     log.info("%d of the %d test samples are trusted by screening, and left out of the metrics", len(taken), len(test))
     return trusted, left
+
+
+def split_test_samples(test: Samples, count: int, seed: int) -> tuple[Samples, Samples]:
+    """Up to `count` of them, and at most half, to trust; and the rest."""
+    order = np.random.default_rng(derive_seed(seed, "trusted samples")).permutation(len(test))
+    taken, left = np.split(order, [min(count, len(test) // 2)])
+    return test.subset(np.sort(taken)), test.subset(np.sort(left))
 
 
 class RoundReference:

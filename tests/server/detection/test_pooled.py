@@ -228,3 +228,12 @@ def test_a_lasting_pull_too_small_to_drop_is_discounted_only_among_like_sites():
     verdicts = [screening.verdicts[0] for screening in play(20, pulling(0.17), rounds=40)[10:]]
     assert sum("kept pulling" in verdict.reason for verdict in verdicts) >= 15
     assert (weights(play(20, pulling(0.3), rounds=40, bias=1)) == 1).all()
+
+
+@pytest.mark.parametrize("remedy", [{"trusted": [0]}, {"tolerance": 100}], ids=str)
+def test_an_outsider_that_the_operator_keeps_is_not_discounted_for_pulling_its_own_way(remedy):
+    def alter(updates, _generator):
+        updates += 4 * OTHER_SHIFT
+        updates[0] -= 1.8 * OTHER_SHIFT
+
+    assert weights(play(10, alter, **remedy))[:, 0].mean() > 0.99

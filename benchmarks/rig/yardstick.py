@@ -1,0 +1,18 @@
+"""Scores an unscreened run on the same test samples as a screened one, which keeps some back to trust."""
+
+from dataclasses import replace
+
+from fedsieve_common.config.detection import Detection
+from fedsieve_common.model.samples import Samples
+from fedsieve_common.task import Task
+from fedsieve_server.rounds.trusted_samples import split_test_samples
+
+
+def untrusted_test_samples(task: Task, seed: int) -> Samples:
+    assert task.test_data
+    whole = Samples(task.test_data(), task.collate, "test_data()")
+    return split_test_samples(whole, Detection().reference_samples, seed)[1]
+
+
+def as_yardstick(task: Task, seed: int) -> Task:
+    return replace(task, test_data=lambda: untrusted_test_samples(task, seed).dataset)
