@@ -35,6 +35,7 @@ class Deviations:
     cosine: float  # the standard deviation of the cosine between two of the core's deviations
     lag: Doubles  # the inner product with the reverse of the core's mean, less the core's median
     lag_spread: float
+    mean_square: float  # of the core's mean
 
     @property
     def level(self) -> Doubles:
@@ -139,6 +140,7 @@ class Cloud:
             gap=self._gap,
             witness_distance=distance[witnesses],
             cosine=cosine,
+            mean_square=mean_square,
             lag=lag - median(lag[core]),
             lag_spread=float(steadied(median_deviation(lag[core]), cosine * np.sqrt(typical * mean_square))),
         )

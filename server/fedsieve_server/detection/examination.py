@@ -107,6 +107,8 @@ def _weigh(
     lately = np.exp(records["noise_level"], dtype=np.float64)
     uniformity = min(settings.tolerance, 1) * (1 - min(lenience, 1))
     noisiness = np.where((noises.plausible_ratio < lately) & (lately < FAR), lately**uniformity, 1)
+    # What the operator adds to the default tolerance holds in a uniform federation too: a tenth of a noise each.
+    granted = max(settings.tolerance - 1, 0) / 10
     pool = past.pool(records, least_spread)
     return Evidence(
         means=means,
@@ -116,9 +118,9 @@ def _weigh(
         named=discoveries(strict.highest, pool, settings.fdr)[0],
         outlying=discoveries(replace(strict, alone=means.level / spread).highest, pool, settings.fdr)[0],
         twins=twins,
-        balance=balance,
-        # What the operator adds to the default tolerance holds in a uniform federation too: a tenth of a noise each.
-        lenience=max(lenience, (settings.tolerance - 1) / (10 * FAR)),
+        # A site at the distance that the operator grants may lie straight against the mean.
+        balance=balance + math.sqrt(granted * noises.typical * means.mean_square),
+        lenience=max(lenience, granted / FAR),
         excused=min(settings.tolerance, 1) * np.maximum(own_noise - 1, 0) * noises.typical,
         uniformity=uniformity * float(np.clip(2 - settings.tolerance, 0, 1)),
         noisiness=noisiness,
