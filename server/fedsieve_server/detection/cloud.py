@@ -59,7 +59,7 @@ class Cloud:
         # One point, before and after the move to the origin, tells where the geometric median was.
         middling = int(np.argsort(self.lengths)[len(points) // 2])
         before = points[middling].copy()
-        _, self._squares = recentre(points)
+        _, self._squares = recentre(points, self.lengths)
         self.centre = before - points[middling] if centre is None else centre
         self._along_centre = inner_products(points, self.centre)
         self._centre_square = float(squares(self.centre[None])[0])

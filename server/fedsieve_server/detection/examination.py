@@ -13,7 +13,7 @@ from fedsieve_common.config.detection import Detection
 from fedsieve_server.detection.cloud import Cloud, Deviations
 from fedsieve_server.detection.constants import APART, FAR, NEWEST, PLAUSIBLE, UNEVEN
 from fedsieve_server.detection.evidence import Evidence
-from fedsieve_server.detection.geometry import lowest, median, median_deviation, whole_updates
+from fedsieve_server.detection.geometry import lowest, median, median_deviation
 from fedsieve_server.detection.memos import Past, Records, Scales
 from fedsieve_server.detection.pool import discoveries
 from fedsieve_server.detection.scores import score
@@ -25,11 +25,11 @@ _MOST_LAG = 2 * PLAUSIBLE  # that one round adds to a running mean
 
 def examine(updates: Floats, names: Sequence[str], settings: Detection, past: Past) -> Evidence:
     """`updates` is workers × 2 × coordinates, with three workers or more."""
-    halved = updates[:, 0] - updates[:, 1]
-    halved *= 0.5
-    witnesses = _witnesses(halved)
-    means = Cloud(whole_updates(updates), witnesses)
-    differences = Cloud(halved, witnesses, means.centre)
+    # Sums and differences are twice the means and half-differences. Only ratios matter, so halving would be wasted.
+    apart = updates[:, 0] - updates[:, 1]
+    witnesses = _witnesses(apart)
+    means = Cloud(updates[:, 0] + updates[:, 1], witnesses)
+    differences = Cloud(apart, witnesses, means.centre)
     empty = (means.lengths == 0) & (median(means.lengths) > 0)
     upper_spread = differences.upper_spread
     twins, copies = differences.twins(means, past.mean_scales(Scales(0, 0, 0, upper_spread)).upper_spread)
@@ -146,4 +146,4 @@ def _witnesses(differences: Floats) -> Integers:
     if len(rows) <= WITNESSES:
         return rows
     # Seeded by the round's own numbers: the same on a replay, yet new each round.
-    return np.random.default_rng(zlib.crc32(differences[:, :8].tobytes())).permutation(rows)[:WITNESSES]
+    return np.random.default_rng(zlib.crc32((differences[:, :8] / 2).tobytes())).permutation(rows)[:WITNESSES]

@@ -8,6 +8,7 @@ MAD_TO_DEVIATION = 1.4826  # for normal values
 _GAP_TO_DEVIATION = 1.0484
 _LARGEST = float(np.finfo(np.float32).max)
 _MAX_STEPS = 100
+_CACHED_VALUES = 1 << 17
 
 
 def squares(rows: Floats) -> Doubles:
@@ -66,8 +67,13 @@ def lowest(values: Doubles, count: int) -> Bools:
 
 def combine(updates: Floats, coefficients: Doubles) -> Floats:
     """The sum of the workers' whole updates, each times its coefficient."""
-    # Each worker's halves are added first: two huge ones that cancel would round the others' updates away.
-    return coefficients.astype(np.float32) @ (updates[:, 0] if updates.shape[1] == 1 else whole_updates(updates))
+    if updates.shape[1] == 1:
+        return coefficients.astype(np.float32) @ updates[:, 0]
+    # Each worker's halves are added first: two huge ones that cancel would round the others' updates away. Taking a
+    # block of columns at a time keeps those sums in the cache.
+    halved, width = (coefficients / 2).astype(np.float32), max(1024, _CACHED_VALUES // len(updates) // 64 * 64)
+    blocks = (updates[:, :, start : start + width] for start in range(0, updates.shape[2], width))
+    return np.concatenate([halved @ (block[:, 0] + block[:, 1]) for block in blocks])
 
 
 def shrinkage(distances: Doubles, radius: Doubles | float) -> Doubles:
@@ -75,14 +81,17 @@ def shrinkage(distances: Doubles, radius: Doubles | float) -> Doubles:
     return np.sqrt(np.divide(radius, distances, out=np.ones_like(distances), where=distances > radius))
 
 
-def recentre(rows: Floats, *, smoothing: float = 1.0, precision: float = 0.05) -> tuple[Doubles, Doubles]:
+def recentre(
+    rows: Floats, lengths: Doubles | None = None, *, smoothing: float = 1.0, precision: float = 0.05
+) -> tuple[Doubles, Doubles]:
     """Moves the origin of `rows`, in place, to their geometric median, by Weiszfeld's iteration.
 
     Rows within `smoothing` times the median distance weigh alike, so that a tight minority cannot capture the centre.
     It stops at a step of `precision` times that distance. Returns each row's share in the centre and its squared
-    distance. Subtracting as it goes keeps float32 accurate however far the rows lie from the origin.
+    distance. Subtracting as it goes keeps float32 accurate however far the rows lie from the origin. `lengths` are the
+    rows' squares, if those are known already.
     """
-    distances = squares(rows)
+    distances = squares(rows) if lengths is None else lengths
     shares = np.zeros(len(rows))
     for _ in range(_MAX_STEPS):
         typical = median(distances)
