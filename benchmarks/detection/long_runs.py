@@ -10,7 +10,7 @@ from benchmarks.rig.trials import remembered
 from fedsieve.summary import detection_rates
 from fedsieve_server.store.tally import PERSISTENT_SHARE
 
-WORKERS, ROUNDS, LAST_ROUNDS, FEDERATIONS = 8, 200, 50, 8
+WORKERS, ROUNDS, LAST_ROUNDS, FEDERATIONS = 8, 200, 50, 4
 CELLS = [("iid", 0), ("iid", 2), ("dirichlet:1", 0), ("dirichlet:1", 2)]
 
 
