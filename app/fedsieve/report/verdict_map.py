@@ -89,9 +89,9 @@ class VerdictMap:
 def _heat(scores: list[float | None]) -> NDArray[np.float64]:
     """Rules score in units of their own, so the map shows each score against its round's median size."""
     values = np.array([score or 0.0 for score in scores])
-    sizes = np.abs(values[values != 0])
-    if not sizes.size:
+    if not values.size:
         return values
     with np.errstate(over="ignore"):
-        ratios = np.clip(values / np.median(sizes), 1, _HOTTEST_RATIO)
+        # Where the allowances leave most scores at 0, one standard deviation stands in.
+        ratios = np.clip(values / (np.median(np.abs(values)) or 1), 1, _HOTTEST_RATIO)
     return np.asarray(np.log(ratios) / np.log(_HOTTEST_RATIO))

@@ -60,3 +60,11 @@ def test_metrics_from_the_sites_belong_to_the_round_before():
     history = [make_record(number, names_of(2), evaluated=number - 1) for number in (1, 2)]
     points = Digest(history).export()["timeline"]["metrics"][0]["points"]
     assert [point[:2] for point in points] == [(0, 0), (1, history[0]["bytes"]["up"] + history[0]["bytes"]["down"])]
+
+
+def test_an_attacker_stands_out_on_the_map_although_every_other_score_is_zero():
+    record = make_record(1, ["a", "b", "c"])
+    for name, score in (("a", 100.0), ("b", 0.0), ("c", 0.0)):
+        record["verdicts"][name]["score"] = score
+    run = Digest([record]).export()
+    assert run["map"]["planes"]["heat"] == [run["map"]["heatSteps"], 0, 0]
