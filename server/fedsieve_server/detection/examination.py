@@ -26,10 +26,10 @@ _MOST_LAG = 2 * PLAUSIBLE  # that one round adds to a running mean
 def examine(updates: Floats, names: Sequence[str], settings: Detection, past: Past) -> Evidence:
     """`updates` is workers × 2 × coordinates, with three workers or more."""
     # Sums and differences are twice the means and half-differences. Only ratios matter, so halving would be wasted.
-    apart = updates[:, 0] - updates[:, 1]
-    witnesses = _witnesses(apart)
+    subtracted = updates[:, 0] - updates[:, 1]
+    witnesses = _witnesses(subtracted)
     means = Cloud(updates[:, 0] + updates[:, 1], witnesses)
-    differences = Cloud(apart, witnesses, means.centre)
+    differences = Cloud(subtracted, witnesses, means.centre)
     empty = (means.lengths == 0) & (median(means.lengths) > 0)
     upper_spread = differences.upper_spread
     twins, copies = differences.twins(means, past.mean_scales(Scales(0, 0, 0, upper_spread)).upper_spread)

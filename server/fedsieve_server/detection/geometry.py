@@ -8,7 +8,7 @@ MAD_TO_DEVIATION = 1.4826  # for normal values
 _GAP_TO_DEVIATION = 1.0484
 _LARGEST = float(np.finfo(np.float32).max)
 _MAX_STEPS = 100
-_CACHED_VALUES = 1 << 17
+_CACHED_VALUES = 1 << 17  # float32s that fit in a core's cache
 
 
 def squares(rows: Floats) -> Doubles:

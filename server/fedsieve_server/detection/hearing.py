@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -84,6 +85,11 @@ class _Case:
         self._losses: Doubles | None = None
         self._span: tuple[Floats, Doubles] | None = None  # the gradients, and the inverse of their Gram matrix
 
+    @cached_property
+    def _typical_square(self) -> float:
+        """The median squared length of the cohort's updates."""
+        return median(squares(whole_updates(self._updates)))
+
     def include(self, change: Floats) -> None:
         self._step, self._losses = self._step + change, None
 
@@ -116,5 +122,5 @@ class _Case:
         length, whole = squares(np.stack([part, deviation]))
         if not length:
             return Vouched(part, 0.0)
-        scale = min(1, math.sqrt(median(squares(whole_updates(self._updates))) / length) / share)
+        scale = min(1, math.sqrt(self._typical_square / length) / share)
         return Vouched(np.float32(scale) * part, min(1, scale * math.sqrt(length / whole)))
