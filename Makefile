@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints.txt)
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint stubs constraints bench
+.PHONY: demo test lint stubs docs constraints bench
 
 demo: $(VENV)/.demo
 	$(BIN)/fedsieve demo
@@ -27,6 +27,9 @@ lint: $(VENV)/.dev
 
 stubs: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto proto/fedsieve_proto/fedsieve.proto
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/api.py
 
 # Without the libraries of CUDA, which each build of torch pins for itself.
 constraints: $(VENV)/.dev

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import api
 from tests.support.processes import free_port
 
 ROOT = Path(__file__).parents[1]
@@ -64,3 +65,7 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
+
+
+def test_the_api_reference_says_what_the_docstrings_say():
+    assert api.PAGE.read_text(encoding="utf-8") == api.page(), "run `make docs`"

@@ -9,8 +9,8 @@ from shutil import rmtree
 from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Any
 
-from fedsieve.blueprint import Blueprint
 from fedsieve.modes import run_locally, simulate_run
+from fedsieve.run_spec import RunSpec
 from fedsieve.summary import read_summary
 from fedsieve.tasks.registry import is_built_in, task_file
 from fedsieve.tasks.user_files import forget_files
@@ -30,8 +30,18 @@ type Source = Task | str | PathLike[str] | Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Result:
+    """What `run` and `simulate` return.
+
+    Attributes:
+        model: The task's module with the final weights, in evaluation mode.
+        history: The lines of `rounds.jsonl`.
+        summary: The contents of `summary.json`.
+        metrics: The last metrics.
+        out: The run folder, if one was named.
+    """
+
     model: nn.Module = field(repr=False)
-    history: list[RoundRecord] = field(repr=False)  # the lines of rounds.jsonl
+    history: list[RoundRecord] = field(repr=False)
     summary: dict[str, Any] = field(repr=False)
     metrics: dict[str, float]
     out: Path | None
@@ -45,14 +55,17 @@ def run(
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """A coordinator here and one process a worker, over gRPC and TLS on loopback.
+    """Runs a federation on this machine: a coordinator here and one process a worker, over gRPC and TLS.
 
-    `config` is a `Task`, a task file, a built-in task's name, a config file or a dict of settings. Keywords such as
-    `rounds=10` or `training={"lr": 0.1}` go on top of it. The same `out` resumes a run; without one, a run that
-    finishes leaves nothing on disk.
+    Args:
+        config: A `Task`, a task file, a built-in task's name, a config file or a dict of settings.
+        out: The run folder; the same one resumes. Without one, a run that finishes leaves nothing on disk.
+        processes: Lets the workers share this many processes.
+        progress: With False, only warnings are logged.
+        settings: Any setting, on top of `config`, such as `rounds=10` or `training={"lr": 0.1}`.
     """
-    blueprint = _blueprint(config, settings, processes)
-    return _carry_out(lambda folder: run_locally(blueprint, folder, processes, progress), out)
+    spec = _make_spec(config, settings, processes)
+    return _result_of(lambda folder: run_locally(spec, folder, processes, progress), out)
 
 
 def simulate(
@@ -64,12 +77,17 @@ def simulate(
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """The same model as `run`, without sockets. With `processes=1` it all happens in this process."""
-    blueprint = _blueprint(config, settings, processes)
-    return _carry_out(lambda folder: simulate_run(blueprint, folder, engine, processes, progress), out)
+    """Trains the same model as `run`, without sockets. Its other arguments are those of `run`.
+
+    Args:
+        engine: `"local"` for processes on this machine, or `"ray"`.
+        processes: How many processes train; by default one a core. With 1, it all happens in this process.
+    """
+    spec = _make_spec(config, settings, processes)
+    return _result_of(lambda folder: simulate_run(spec, folder, engine, processes, progress), out)
 
 
-def _blueprint(source: Source, settings: dict[str, Any], processes: int | None) -> Blueprint:
+def _make_spec(source: Source, settings: dict[str, Any], processes: int | None) -> RunSpec:
     if processes is not None and processes < 1:
         raise ConfigError(f"processes = {processes}: should be at least 1")
     forget_files()  # a notebook may have edited the task since its last run
@@ -88,12 +106,12 @@ def _blueprint(source: Source, settings: dict[str, Any], processes: int | None) 
         )
     task = settings.get("task", base.get("task"))
     if not isinstance(task, Task):
-        return Blueprint(load_config(path, base, settings))
-    return Blueprint(load_config(path, base, settings, {"task": "<Task object>"}), task)
+        return RunSpec(load_config(path, base, settings))
+    return RunSpec(load_config(path, base, settings, {"task": "<Task object>"}), task)
 
 
-def _carry_out(mode: Callable[[RunFolder], Coordinator], out: str | PathLike[str] | None) -> Result:
-    with _passing_folder() if out is None else nullcontext(RunFolder(Path(out).expanduser())) as folder:
+def _result_of(mode: Callable[[RunFolder], Coordinator], out: str | PathLike[str] | None) -> Result:
+    with _temporary_folder() if out is None else nullcontext(RunFolder(Path(out).expanduser())) as folder:
         model = mode(folder).model.module.eval()
         summary = read_summary(folder)
         history = list(read_history(folder.history))
@@ -101,8 +119,8 @@ def _carry_out(mode: Callable[[RunFolder], Coordinator], out: str | PathLike[str
 
 
 @contextmanager
-def _passing_folder() -> Iterator[RunFolder]:
-    """Outlives the call only if that returns nothing and the folder holds the sole copy of some training."""
+def _temporary_folder() -> Iterator[RunFolder]:
+    """A run folder that is deleted afterwards, unless the run fails and it holds the only copy of some training."""
     folder = RunFolder(Path(mkdtemp(prefix="fedsieve-")))
     try:
         yield folder

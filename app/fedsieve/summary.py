@@ -5,27 +5,27 @@ from collections.abc import Collection, Iterable
 from statistics import fmean
 from typing import Any, Literal
 
-from fedsieve.blueprint import Blueprint
+from fedsieve.run_spec import RunSpec
 from fedsieve_common.errors import StoreError
 from fedsieve_common.files import write_durably
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import RoundRecord, read_history
-from fedsieve_server.store.tally import Tally
+from fedsieve_server.store.totals import RunTotals
 
 type Status = Literal["running", "finished", "failed", "interrupted"]
 
 
-def write_summary(blueprint: Blueprint, folder: RunFolder, tally: Tally, status: Status, error: str) -> None:
-    summary = {"status": status, "error": error, "planned_rounds": blueprint.config.rounds}
-    if blueprint.config.attack:
-        byzantine = [blueprint.names[site] for site in sorted(blueprint.byzantine_sites())]
+def write_summary(spec: RunSpec, folder: RunFolder, totals: RunTotals, status: Status, error: str) -> None:
+    summary = {"status": status, "error": error, "planned_rounds": spec.config.rounds}
+    if spec.config.attack:
+        byzantine = [spec.names[site] for site in sorted(spec.byzantine_sites())]
         summary |= {"byzantine": byzantine, "detection": detection_rates(read_history(folder.history), byzantine)}
     with folder.writing():
-        write_durably(folder.summary, [json.dumps(summary | tally.summary(), indent=2).encode(), b"\n"])
+        write_durably(folder.summary, [json.dumps(summary | totals.summary(), indent=2).encode(), b"\n"])
 
 
 def read_summary(folder: RunFolder) -> dict[str, Any]:
-    """Empty if the run has not got as far as writing one."""
+    """The contents of `summary.json`; empty if the run has not written one yet."""
     if not folder.summary.exists():
         return {}
     try:

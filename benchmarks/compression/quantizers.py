@@ -13,7 +13,7 @@ import fedsieve
 from benchmarks.rig.peers import ask_peer
 from benchmarks.rig.tables import publish, times
 from benchmarks.rig.timing import seconds_a_call
-from fedsieve.tasks.fashion_mnist_files import load
+from fedsieve.tasks.fashion_mnist import load
 from fedsieve_common.arrays import Floats
 
 MILLION = 1_000_000

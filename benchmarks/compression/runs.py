@@ -63,6 +63,6 @@ def _condensed(result: fedsieve.Result) -> Run:
         up=[up[index] for index in evaluated],
         both_ways=[both_ways[index] for index in evaluated],
         ratio=result.summary["bytes"]["dense"] / both_ways[-1],
-        warned=any("WARNING" in record["compression"] for record in history),
+        warned=any("warning" in record for record in history),
         detection=result.summary.get("detection", {}),
     )

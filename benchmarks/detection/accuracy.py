@@ -13,15 +13,15 @@ from benchmarks.detection.staging import Staging, flags, steer
 from benchmarks.rig.tables import publish, publish_columns
 from benchmarks.rig.trials import remembered
 from benchmarks.rig.yardstick import untrusted_test_samples
-from fedsieve.attacks.poisoned_data import BACKDOOR_LABEL, with_trigger
-from fedsieve.attacks.registry import TACTICS
-from fedsieve_common.config.detection import Detection
+from fedsieve.attacks.data_poisoning import BACKDOOR_LABEL, with_trigger
+from fedsieve_common.config.schema import Detection
 from fedsieve_common.errors import PayloadError
+from fedsieve_common.registry import ATTACKS
 
 WORKERS, BYZANTINE, ROUNDS, FEDERATIONS = 20, 4, 30, 3
 TRAINING = {"steps": 10, "lr": 0.1, "schedule": "linear"}
 SPLITS = ("iid", "dirichlet:0.5")
-ATTACKS = (*TACTICS, "stealth 0.6", "stealth 2", "ipm disguised")
+ATTACKS = (*ATTACKS, "stealth 0.6", "stealth 2", "ipm disguised")
 BASELINES = ("median", "trimmed-mean", "geometric-median", "multi-krum")
 BASELINE_ATTACKS = ("label-flip", "backdoor", "ipm", "stealth")
 RUINED = {"accuracy": 10.0, "backdoor": 0.0}  # a model that has diverged guesses one class

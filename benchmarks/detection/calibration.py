@@ -12,7 +12,7 @@ from benchmarks.detection.staging import Staging
 from benchmarks.rig.tables import IMAGES, publish, publish_columns
 from benchmarks.rig.trials import remembered
 from fedsieve_common.arrays import Floats
-from fedsieve_common.config.detection import Detection
+from fedsieve_common.config.schema import Detection
 
 LEVELS = (0.02, 0.05, 0.1, 0.2, 0.3)
 WORKERS, ROUNDS, FEDERATIONS = 20, 100, 6

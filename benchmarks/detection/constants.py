@@ -13,9 +13,9 @@ from benchmarks.detection.small_sites import KINDS, SmallFederation
 from benchmarks.detection.staging import flags
 from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
-from fedsieve_common.config.detection import Detection
+from fedsieve_common.config.schema import Detection
 from fedsieve_server.detection import constants
-from fedsieve_server.store.tally import PERSISTENT_SHARE
+from fedsieve_server.store.totals import PERSISTENT_SHARE
 
 ROUNDS, SEEDS, EVEN = 40, range(10), "even digits"
 UNEVEN_KINDS = [name for name in KINDS if name != EVEN]

@@ -1,23 +1,22 @@
 """A federation stripped to what detection needs: the product's trainer, codec and replica, without store or ledger."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache
 
 import numpy as np
 
-from fedsieve_client.trainer import Conduct, Trainer
+from fedsieve_client.training import LocalUpdate, SiteState, Trainer
 from fedsieve_common.arrays import Floats
-from fedsieve_common.codecs.interface import RoundKey
-from fedsieve_common.config.detection import Detection
-from fedsieve_common.config.schema import Config
+from fedsieve_common.codecs.interface import Aggregate, RoundKey
+from fedsieve_common.config.schema import Config, Detection
 from fedsieve_common.messages import Job, Step
 from fedsieve_common.model.binding import Delta
+from fedsieve_common.model.samples import BatchTransform
 from fedsieve_common.seeds import derive_seed, job_seed
 from fedsieve_common.task import Site, Task
-from fedsieve_server.detection.interface import Cohort, Reference, Screening
-from fedsieve_server.detection.registry import make_rule
-from fedsieve_server.rounds.trusted_samples import RoundReference, load_samples
+from fedsieve_server.detection.interface import Cohort, Reference, Screening, make_rule
+from fedsieve_server.rounds.global_model import RoundReference, load_samples
 
 
 class _RememberingTrainer(Trainer):
@@ -27,12 +26,12 @@ class _RememberingTrainer(Trainer):
         self._deltas: dict[tuple[int, int], list[Delta]] = {}
 
     def train(
-        self, site: Site, job: Job, alter: Callable[[Any], Any] | None = None, steps: int | None = None
+        self, job: Job, state: SiteState, transform: BatchTransform | None = None, steps: int | None = None
     ) -> Iterator[Delta]:
-        if alter or steps:
-            return super().train(site, job, alter, steps)
-        if (key := (site.index, job.parts)) not in self._deltas:
-            self._deltas[key] = list(_copies(super().train(site, job)))
+        if transform or steps:
+            return super().train(job, state, transform, steps)
+        if (key := (state.site.index, job.parts)) not in self._deltas:
+            self._deltas[key] = list(_copies(super().train(job, state)))
         return _copies(self._deltas[key])
 
 
@@ -47,6 +46,7 @@ class Federation:
         self.config = config
         self.trainer = _RememberingTrainer(task, config.for_workers())
         self.trainer.forget()
+        self.site = cache(lambda index: self.trainer.load_site(Site(index, config.workers)))
         self._trusted_samples, _ = load_samples(task, config, self.trainer.binding)
 
     @property
@@ -62,17 +62,19 @@ class Federation:
     def job(self, index: int, parts: int) -> Job:
         return Job(self.round, self._key(), job_seed(self.config.seed, self.round, index), parts)
 
-    def upload(self, index: int, parts: int, conduct: Conduct = _RememberingTrainer.train) -> Floats:
+    def upload(self, index: int, parts: int, local_update: LocalUpdate = _RememberingTrainer.train) -> Floats:
         """What the coordinator decodes of one worker's update: parts × coordinates."""
         job = self.job(index, parts)
         codec, keys = self.trainer.codec, map(job.upload_key, range(parts))
-        deltas = conduct(self.trainer, Site(index, self.config.workers), job)
-        return np.array([codec.decode(codec.encode(d.weights, key), key) for d, key in zip(deltas, keys, strict=True)])
+        deltas = local_update(self.trainer, job, self.site(index))
+        return np.array(
+            [codec.uplink.decode(codec.uplink.encode(d.weights, key), key) for d, key in zip(deltas, keys, strict=True)]
+        )
 
     def advance(self, aggregate: Floats, accepted: Sequence[Floats] | Floats) -> None:
         key, codec = self._key(), self.trainer.codec
-        payload = codec.encode_step(aggregate, None, key)
-        self.trainer.replica.apply(Step(self.round, key.seed, payload, b"", codec.next_plan(accepted, key)))
+        payload = codec.downlink.encode(Aggregate(aggregate), key)
+        self.trainer.replica.apply(Step(self.round, key.seed, payload, b"", codec.rate.next_plan(accepted, key, 1.0)))
         self.trainer.forget()
 
 

@@ -8,10 +8,10 @@ from benchmarks.detection.estimates import estimate, seeds
 from benchmarks.detection.federation import Screener, errors
 from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
-from fedsieve.tasks.fashion_mnist_files import load
+from fedsieve.tasks.fashion_mnist import load
 from fedsieve_common.arrays import Doubles, Integers
-from fedsieve_common.config.detection import Detection
-from fedsieve_server.detection.registry import RULES
+from fedsieve_common.config.schema import Detection
+from fedsieve_common.registry import DETECTORS
 
 WORKERS, SAMPLES, BYZANTINE, FEATURES, CLASSES, FEDERATIONS = 149, 400, 14, 20, 10, 30
 ATTACKS = ("shifted-inputs", "random-gradient", "ipm")
@@ -65,7 +65,7 @@ def one_round(attack: str, seed: int) -> dict[str, list[float]]:
     halves = _halves(attack, seed).astype(np.float32)
     honest = halves[BYZANTINE:].mean(axis=1)
     results = {}
-    for method in RULES:
+    for method in DETECTORS:
         screening = Screener(Detection.model_validate({"method": method, "assumed_share": 0.1})).screen(halves)
         error = np.sum((screening.aggregate - honest.mean(axis=0)) ** 2) / honest.var(axis=0).sum()
         results[method] = [*errors(screening, range(BYZANTINE))[:2], float(error)]
@@ -75,7 +75,7 @@ def one_round(attack: str, seed: int) -> dict[str, list[float]]:
 def main() -> None:
     trials = {attack: [remembered(one_round, attack, seed) for seed in seeds(FEDERATIONS)] for attack in ATTACKS}
     rows = []
-    for method in RULES:
+    for method in DETECTORS:
         measured = [list(zip(*(trial[method] for trial in trials[attack]), strict=True)) for attack in ATTACKS]
         names_anyone = any(any(fdp) or any(power) for fdp, power, _ in measured)
         cells = [f"{estimate(fdp)} / {estimate(power)}" if names_anyone else "" for fdp, power, _ in measured]

@@ -15,7 +15,7 @@ from benchmarks.detection.sites import make_federation
 from benchmarks.detection.staging import Staging
 from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
-from fedsieve_common.config.detection import Detection
+from fedsieve_common.config.schema import Detection
 
 FDR = Detection().fdr
 WARM_UP = round(1 / FDR)

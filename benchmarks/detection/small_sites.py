@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedsieve_common.arrays import Bools, Doubles, Floats
-from fedsieve_server.rounds.trusted_samples import GROUPS, SMALLEST_GROUP
+from fedsieve_server.rounds.global_model import GROUPS, SMALLEST_GROUP
 
 type Site = tuple[Doubles, Doubles]
 

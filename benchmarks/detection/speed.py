@@ -10,11 +10,9 @@ import fedsieve
 from benchmarks.detection.federation import Screener
 from benchmarks.rig.tables import publish, seconds
 from benchmarks.rig.timing import seconds_a_call
-from fedsieve_common.codecs.interface import RoundKey, UploadKey
-from fedsieve_common.codecs.registry import make_codec
-from fedsieve_common.config.compression import Compression
-from fedsieve_common.config.detection import Detection
-from fedsieve_server.rounds.stacking import UpdateStack
+from fedsieve_common.codecs.interface import RoundKey, UploadKey, make_codec
+from fedsieve_common.config.schema import Compression, Detection
+from fedsieve_server.rounds.collection import UpdateStack
 
 SIZES = ((8, 100_000), (8, 11_000_000), (50, 1_000_000), (200, 1_000_000), (1000, 1_000_000))
 # The first round, which warms up, and the last, which evaluates, are left out.
@@ -28,7 +26,9 @@ def _measure(workers: int, size: int) -> list[object]:
     keys = [[UploadKey(RoundKey(1), worker, part, 2) for part in range(2)] for worker in range(workers)]
     payloads = [
         [
-            codec.encode((-4 if worker % 5 == 0 else 1) * (common + np.roll(noise, 1 + 2 * worker + key.part)), key)
+            codec.uplink.encode(
+                (-4 if worker % 5 == 0 else 1) * (common + np.roll(noise, 1 + 2 * worker + key.part)), key
+            )
             for key in pair
         ]
         for worker, pair in enumerate(keys)
@@ -40,7 +40,7 @@ def _measure(workers: int, size: int) -> list[object]:
 
     def decode() -> np.ndarray:
         for name, *both in zip(names, payloads, keys, strict=True):
-            stack.put(name, list(map(codec.decode, *both, strict=True)))
+            stack.put(name, list(map(codec.uplink.decode, *both, strict=True)))
         return stack.take(names)
 
     screener, updates = Screener(Detection()), decode()

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.detection.federation import Federation, Screener
-from fedsieve.attacks.registry import byzantine_sites, make_conduct
+from fedsieve.attacks.staging import byzantine_sites, stage_attack
 from fedsieve_common.arrays import Bools, Floats
-from fedsieve_common.config.attack import Attack
+from fedsieve_common.config.schema import Attack
 from fedsieve_server.detection.interface import Screening
-from fedsieve_server.rounds.aggregation import counted_updates
+from fedsieve_server.rounds.round import counted_updates
 
 
 class Staging:
@@ -21,12 +21,12 @@ class Staging:
         attack = Attack.model_validate({"kind": kind if count else "scale", "workers": count, **options})
         workers, seed = federation.config.workers, federation.config.seed
         self.byzantine = byzantine_sites(attack, workers, seed)
-        self._conduct = make_conduct(attack, workers, seed)
+        self._attack = stage_attack(attack)
         self._federation = federation
 
     def upload(self, index: int, parts: int) -> Floats:
         if index in self.byzantine:
-            return self._federation.upload(index, parts, self._conduct)
+            return self._federation.upload(index, parts, self._attack)
         return self._federation.upload(index, parts)
 
     def replace_in(self, honest: Floats) -> Floats:

@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from fedsieve.tasks.fashion_mnist import build_cnn
 from fedsieve_common.config.schema import Config
-from fedsieve_common.model.building import build_model
+from fedsieve_common.model.user_code import build_model
 from fedsieve_common.task import Site, Task
 
 WORKERS = 8

@@ -11,7 +11,7 @@ from benchmarks.rig.peers import ask_peer
 from benchmarks.rig.steady import NOISE_TASK, Workload
 from benchmarks.rig.tables import beside, publish_columns, seconds
 from benchmarks.rig.timing import seconds_a_call
-from fedsieve_server.detection.registry import RULES
+from fedsieve_common.registry import DETECTORS
 
 SIZES = [Workload(13, 30_000, 1), Workload(35, 2_300_000, 1), Workload(450, 45_000, 1)]
 ROUNDS = 4
@@ -28,7 +28,7 @@ def column(workload: Workload) -> dict[str, str]:
     os.environ.update(workload.environment)
     theirs = ask_peer("flower_rules", workload.workers, workload.parameters)
     cells = {"Flower's Multi-Krum": seconds(theirs["multi-krum"])}
-    for method in RULES:
+    for method in DETECTORS:
         cells[f"`{method}`"] = beside(in_a_run(workload, method, "subspace"), theirs.get(method, theirs["multi-krum"]))
     for method in theirs:
         cells[f"`{method}`, uncompressed"] = beside(in_a_run(workload, method, "none"), theirs[method])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.rig.network import HUB_ADDRESS, Host
 from benchmarks.rig.watching import FEDSIEVE, Processes
-from fedsieve_server.service.roster import Roster
+from fedsieve_server.membership import Roster
 from fedsieve_server.store.folder import RunFolder
 
 

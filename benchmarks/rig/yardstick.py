@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fedsieve_common.config.detection import Detection
+from fedsieve_common.config.schema import Detection
 from fedsieve_common.model.samples import Samples
 from fedsieve_common.task import Task
-from fedsieve_server.rounds.trusted_samples import split_test_samples
+from fedsieve_server.rounds.global_model import split_test_samples
 
 
 def untrusted_test_samples(task: Task, seed: int) -> Samples:

@@ -13,16 +13,14 @@ import grpc
 
 from benchmarks.rig.steady import NOISE_TASK, write_config
 from benchmarks.rig.watching import FEDSIEVE, Processes
-from fedsieve_client.dialing import take_part
-from fedsieve_client.stream import Disconnected
-from fedsieve_client.trainer import Trainer
-from fedsieve_client.worker import Worker
+from fedsieve_client.connection import run_worker
+from fedsieve_client.training import SiteState, Trainer
+from fedsieve_client.worker import Disconnected, Worker
 from fedsieve_common.messages import Job
 from fedsieve_common.model.binding import Delta
 from fedsieve_common.seeds import derive_seed
-from fedsieve_common.task import Site
 from fedsieve_common.wire.invite import Invite
-from fedsieve_server.service.roster import Roster
+from fedsieve_server.membership import Roster
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import read_history
 
@@ -30,18 +28,18 @@ WORKERS, ROUNDS, PROCESSES, PARAMETERS = 1000, 20, 2, 20_000
 ADDRESS = "127.0.0.1:17433"
 
 
-def drop_out_at_times(trainer: Trainer, site: Site, job: Job) -> Iterable[Delta]:
-    if derive_seed(job.round, "drop", site.index) % 10 == 0:
+def drop_out_at_times(trainer: Trainer, job: Job, state: SiteState) -> Iterable[Delta]:
+    if derive_seed(job.round, "drop", state.site.index) % 10 == 0:
         raise Disconnected(grpc.StatusCode.CANCELLED, "dropping out")
-    return trainer.train(site, job)
+    return trainer.train(job, state)
 
 
 async def play(invites: list[Invite]) -> None:
     from benchmarks.rig.noise_task import task
 
     logging.disable()
-    worker = partial(Worker, lambda _: task, conduct=drop_out_at_times)
-    await asyncio.gather(*(take_part(worker(invite.site), invite) for invite in invites))
+    worker = partial(Worker, lambda _: task, local_update=drop_out_at_times)
+    await asyncio.gather(*(run_worker(worker(invite.site), invite) for invite in invites))
 
 
 def crowd() -> str:

@@ -6,10 +6,9 @@ from statistics import fmean
 import fedsieve
 from benchmarks.rig.tables import megabytes, publish, times
 from benchmarks.rig.yardstick import as_yardstick
-from fedsieve.attacks.registry import byzantine_sites
+from fedsieve.attacks.staging import byzantine_sites
 from fedsieve.tasks.fashion_mnist import build_mlp
-from fedsieve_common.config.attack import Attack
-from fedsieve_common.config.schema import Config
+from fedsieve_common.config.schema import Attack, Config
 
 WORKERS, ATTACKERS, ROUNDS, SEED = 20, 4, 100, 2027
 COMMON = {"rounds": ROUNDS, "seed": SEED, "evaluate_every": ROUNDS, "progress": False}

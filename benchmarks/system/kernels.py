@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.rig.tables import publish, times
 from benchmarks.rig.timing import seconds_a_call
-from fedsieve_common.codecs.interface import RoundKey
+from fedsieve_common.codecs.interface import Aggregate, RoundKey
 from fedsieve_common.config.schema import Config
 from fedsieve_common.messages import Job, Step
 from fedsieve_common.model.layout import Entry, Layout
@@ -24,11 +24,17 @@ def main() -> None:
     replica = Replica(layout, Config(task="any", rounds=1, workers=8).for_workers())
     update, job = np.random.default_rng(0).standard_normal(SIZE, np.float32), Job(1, RoundKey(5), 6, parts=2)
     codec, key = replica.codec, job.upload_key(0)
-    step = Step(1, 5, codec.encode_step(codec.decode(codec.encode(update, key), key), None, job.key), b"", b"")
+    step = Step(
+        1,
+        5,
+        codec.downlink.encode(Aggregate(codec.uplink.decode(codec.uplink.encode(update, key), key)), job.key),
+        b"",
+        b"",
+    )
     copy = nanoseconds(lambda: np.copyto(replica.weights, update))
     costs = {
         "A plain copy": copy,
-        "Encoding a half-update": nanoseconds(lambda: codec.encode(update, key)),
+        "Encoding a half-update": nanoseconds(lambda: codec.uplink.encode(update, key)),
         "Applying a broadcast and checking its digest": nanoseconds(lambda: (replica.apply(step), replica.digest())),
     }
     publish(

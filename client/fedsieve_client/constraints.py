@@ -1,6 +1,6 @@
-"""What holds local training near the replica or inside a scheme's space, whichever loop and optimizer do it."""
+"""Constraints on local training that hold under any loop and optimizer: FedProx, and a codec's subspace."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsieve_common.codecs.interface import Restriction
-
-type Alter = Callable[[Any], Any]
+from fedsieve_common.model.samples import BatchTransform
 
 
 @contextmanager
@@ -29,15 +28,15 @@ def proximal_term(parameters: Sequence[Tensor], mu: float) -> Iterator[None]:
 
 @contextmanager
 def confinement(
-    parameters: Sequence[Tensor], restriction: Restriction | None, alter: Alter | None
-) -> Iterator[Alter | None]:
-    """Replaces each step by its part inside the space. Yields what every batch must pass through, `alter` included.
+    parameters: Sequence[Tensor], restriction: Restriction | None, transform: BatchTransform | None
+) -> Iterator[BatchTransform | None]:
+    """Replaces each step by its part inside the space. Yields the function that every batch must pass through.
 
     Fetching a batch is the one moment between steps that every training loop has. For an optimizer that is linear in
     the gradient, and for any elementwise one under a mask, the result is that of training the space's own coordinates.
     """
     if restriction is None:
-        yield alter
+        yield transform
         return
     live = [parameter.detach() for parameter in parameters]
     position = torch.cat([tensor.reshape(-1).to("cpu", torch.float32) for tensor in live])
@@ -54,7 +53,7 @@ def confinement(
 
     def before_batch(batch: Any) -> Any:
         confine()
-        return alter(batch) if alter else batch
+        return transform(batch) if transform else batch
 
     yield before_batch
     confine()

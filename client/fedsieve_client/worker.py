@@ -1,56 +1,61 @@
-"""A worker's side of the conversation. It outlives connections, so a returning worker fetches only what it missed."""
+"""A worker's side of the protocol: it keeps its replica in step with the coordinator's, and answers each job."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
 from pydantic import ValidationError
 
-from fedsieve_client.answering import answer, last_words
-from fedsieve_client.stream import Stream
-from fedsieve_client.trainer import Conduct, Trainer
-from fedsieve_common.codecs.registry import warm_up
+from fedsieve_client.training import LocalUpdate, SiteState, Trainer, fatal_failure, fit
+from fedsieve_common.codecs.interface import warm_up
+from fedsieve_common.config.explaining import explain
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import FedsieveError, PayloadError, RunError, TaskError
-from fedsieve_common.messages import Failure, Stamp
+from fedsieve_common.messages import Failure, ModelVersion
 from fedsieve_common.model.layout import Layout
 from fedsieve_common.model.saving import save_replica
 from fedsieve_common.task import Site, Task
 from fedsieve_common.text import byte_size, printable
-from fedsieve_common.wire.frames import Message, answer_message, read_job, read_step
+from fedsieve_common.wire.frames import Message, answer_message, check_chunk, parse_frame, read_job, read_step
 from fedsieve_proto import fedsieve_pb2 as pb
 
 log = logging.getLogger("fedsieve.worker")
 
 _MOST_MISMATCHES_IN_A_ROW = 3
-_LAST_WORDS_SECONDS = 5.0
+_FAILURE_DELIVERY_SECONDS = 5.0
 
 
 @dataclass
 class Worker:
+    """One site's model and state. It outlives connections, so a worker that returns fetches only what it missed."""
+
     task_for: Callable[[WorkerSettings], Task]
     site_index: int
     data_path: Path | None = None
     device: str = "cpu"
     save_to: Path | None = None
-    conduct: Conduct = Trainer.train
+    local_update: LocalUpdate = Trainer.train
 
     def __post_init__(self) -> None:
         self.trainer: Trainer | None = None
-        self._in_step = True
+        self._state: SiteState | None = None
+        self._in_sync = True
         self._mismatches = 0
 
-    async def converse(self, stream: Stream, welcome: pb.Frame) -> None:
-        """Returns when the run has finished. Raises `Disconnected`, or a `FedsieveError` that ends this worker."""
+    async def follow_stream(self, stream: Stream, welcome: pb.Frame) -> None:
+        """Takes part until the run has finished. Raises `Disconnected`, or a `FedsieveError` that ends the worker."""
         try:
             trainer = self._prepare(await stream.body(welcome))
             await self._report_ready(stream, trainer)
             while not (frame := await stream.read()).HasField("finish"):
                 await self._handle(stream, trainer, frame)
         except FedsieveError as error:
-            await stream.send(answer_message(last_words(error)))
-            await stream.await_hang_up(_LAST_WORDS_SECONDS)
+            await stream.send(answer_message(fatal_failure(error)))
+            await stream.wait_for_close(_FAILURE_DELIVERY_SECONDS)
             raise
         if frame.finish.error:
             raise RunError(f"The coordinator ended the run: {printable(frame.finish.error, 2000)}")
@@ -61,8 +66,9 @@ class Worker:
     async def _handle(self, stream: Stream, trainer: Trainer, frame: pb.Frame) -> None:
         replica = trainer.replica
         match frame.WhichOneof("header"):
-            case "job" if self._in_step and frame.job.round == replica.round + 1:
-                reply = answer(trainer, self._site(trainer), read_job(frame.job, replica.plan), self.conduct)
+            case "job" if self._in_sync and frame.job.round == replica.round + 1:
+                assert self._state
+                reply, self._state = fit(trainer, read_job(frame.job, replica.plan), self._state, self.local_update)
                 await stream.send(answer_message(reply))
                 if isinstance(reply, Failure):
                     log.warning("Round %d: %s", frame.job.round, reply.cause)
@@ -70,7 +76,7 @@ class Worker:
                     log.info("Round %d: sent %s", reply.round, byte_size(reply.size))
             case "step":
                 step = read_step(frame.step, await stream.body(frame))
-                if self._in_step and step.round == replica.round + 1:
+                if self._in_sync and step.round == replica.round + 1:
                     replica.apply(step)
                     await self._check_digest(stream, trainer, step.digest)
             case "snapshot":
@@ -81,8 +87,8 @@ class Worker:
                 async for chunk in stream.chunks(frame):
                     replica.write_at(offset, chunk)
                     offset += len(chunk)
-                replica.adopt(Stamp(frame.snapshot.round, frame.snapshot.digest, frame.snapshot.plan))
-                self._in_step = True
+                replica.adopt(ModelVersion(frame.snapshot.round, frame.snapshot.digest, frame.snapshot.plan))
+                self._in_sync = True
             case "frozen":
                 trainer.binding.load_frozen(await stream.body(frame))
             case "mismatch":
@@ -92,22 +98,20 @@ class Worker:
     def _prepare(self, body: bytes) -> Trainer:
         try:
             settings = WorkerSettings.model_validate_json(body)
-        except ValidationError:
+        except ValidationError as error:
             raise PayloadError(
-                "The coordinator's settings are of another version of fedsieve; install the same"
+                f"This worker cannot use the coordinator's settings ({explain(error, WorkerSettings)[0]}); "
+                "install the same version of fedsieve, and any package that adds its codec"
             ) from None
         if self.trainer and self.trainer.settings.model_copy(update={"rounds": settings.rounds}) == settings:
             self.trainer.settings = settings
         else:
-            self.trainer = Trainer(self.task_for(settings), settings, self.device)
+            self.trainer, self._state = Trainer(self.task_for(settings), settings, self.device), None
         # Before saying ready, so that neither loading nor compiling delays a round.
-        self.trainer.data(self._site(self.trainer))
+        self._state = self._state or self.trainer.load_site(Site(self.site_index, settings.workers, self.data_path))
         warm_up(settings.compression)
-        self._in_step = True
+        self._in_sync = True
         return self.trainer
-
-    def _site(self, trainer: Trainer) -> Site:
-        return Site(self.site_index, trainer.settings.workers, self.data_path)
 
     async def _report_ready(self, stream: Stream, trainer: Trainer) -> None:
         ready = pb.Ready(
@@ -120,18 +124,18 @@ class Worker:
         await stream.send(Message(pb.Frame(ready=ready)))
 
     async def _check_digest(self, stream: Stream, trainer: Trainer, digest: int) -> None:
-        self._in_step = trainer.replica.digest() == digest
-        self._mismatches = 0 if self._in_step else self._mismatches + 1
+        self._in_sync = trainer.replica.digest() == digest
+        self._mismatches = 0 if self._in_sync else self._mismatches + 1
         if self._mismatches > _MOST_MISMATCHES_IN_A_ROW:
             raise RunError("This machine keeps computing another model than the coordinator from the same steps")
-        if not self._in_step:
+        if not self._in_sync:
             log.warning(
                 "The replica differs from the coordinator's after round %d; resynchronising", trainer.replica.round
             )
             await self._report_ready(stream, trainer)
 
     def _save(self, trainer: Trainer, path: Path) -> None:
-        if not self._in_step:
+        if not self._in_sync:
             raise RunError(f"The final replica differs from the coordinator's, so {path} was not written")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -139,3 +143,48 @@ class Worker:
         except OSError as error:
             raise RunError(f"Cannot write {path}: {error.strerror or error}") from None
         log.info("Saved the model of round %d to %s", trainer.replica.round, path)
+
+
+class Disconnected(Exception):
+    """The stream has ended, with this gRPC status."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code = code
+
+
+class Stream:
+    """A worker's end of the gRPC stream."""
+
+    def __init__(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
+        self._call = call
+
+    async def send(self, message: Message) -> None:
+        # If the stream has ended, the next read says why.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            for raw in message.frames():
+                await self._call.write(raw)
+
+    async def read(self) -> pb.Frame:
+        with suppress(grpc.aio.AioRpcError):
+            if isinstance(raw := await self._call.read(), bytes):
+                return parse_frame(raw)
+        raise Disconnected(await self._call.code(), await self._call.details() or "the stream ended")
+
+    async def chunks(self, first: pb.Frame) -> AsyncIterator[bytes]:
+        yield first.body
+        due = first.remaining
+        while due:
+            chunk = check_chunk(await self.read(), due)
+            due -= len(chunk)
+            yield chunk
+
+    async def body(self, first: pb.Frame) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks(first)])
+
+    async def wait_for_close(self, seconds: float) -> None:
+        """Waits for the coordinator to end the stream. Closing at once could discard what was last sent."""
+        with suppress(Disconnected, TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    await self.read()

@@ -2,7 +2,7 @@
 
 
 class FedsieveError(Exception):
-    """The base of every failure that fedsieve can explain."""
+    """The base of every failure that fedsieve can explain. Its message names the cause."""
 
 
 class ConfigError(FedsieveError, ValueError):

@@ -54,7 +54,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Stamp:
+class ModelVersion:
     """Which model a replica or a snapshot holds."""
 
     round: int

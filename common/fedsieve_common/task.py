@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Site:
-    """One worker's place in the federation. `path` is its `--data`, or `data.path` under `run` and `simulate`."""
+    """One worker's place in the federation.
+
+    Attributes:
+        index: From 0 to `count - 1`.
+        count: The number of sites.
+        path: The worker's `--data`, or `data.path` under `run` and `simulate`.
+    """
 
     index: int
     count: int

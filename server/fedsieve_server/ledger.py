@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self
-
-from fedsieve_common.wire.frames import Message
+from typing import Literal, Self
 
 KINDS = ("payload_up", "overhead_up", "payload_down", "model_down", "overhead_down")
 
+type Counted = Literal["socket", "message"]  # what a transport's byte counts are of
 type Row = dict[str, int]
 
 
@@ -24,9 +23,8 @@ class Traffic:
     def __add__(self, other: Self) -> Traffic:
         return Traffic(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
-    def note_sent(self, message: Message, total: int, body: int) -> None:
-        """`total` bytes of the message have gone to the worker, `body` of them from its body."""
-        kind = message.header.WhichOneof("header")
+    def note_sent(self, kind: str, total: int, body: int) -> None:
+        """Counts `total` bytes sent of a message of this kind, of which `body` were its body."""
         self.down += total
         self.payload_down += body if kind == "step" else 0
         self.model_down += body if kind in ("snapshot", "frozen") else 0
@@ -43,14 +41,15 @@ class Ledger:
         self._booked: dict[str, tuple[int, ...]] = {}
 
     def book(self, meter: Mapping[str, Traffic], promised: Mapping[str, int]) -> dict[str, Row]:
-        """A round is committed before its broadcast is sent, so that payload is booked as `promised`.
+        """Each worker's bytes since the last call.
 
-        Bytes in flight can make a total look smaller than what is booked; later rounds absorb the difference.
+        A round is committed before its broadcast is sent, so that payload is booked as `promised`. Bytes in flight can
+        make a total look smaller than what is booked; later rounds absorb the difference.
         """
         return self._advance(meter, promised, exact=False)
 
     def settle(self, meter: Mapping[str, Traffic]) -> dict[str, Row]:
-        """Whatever makes the booked totals equal the meter's, once every connection has closed."""
+        """The rows that make the booked totals equal the meter's, once every connection has closed."""
         return self._advance(meter, {}, exact=True)
 
     def _advance(self, meter: Mapping[str, Traffic], promised: Mapping[str, int], exact: bool) -> dict[str, Row]:
@@ -77,7 +76,7 @@ def add_rows(*rows: Mapping[str, int]) -> Row:
     return total
 
 
-def totals(rows: Iterable[Mapping[str, int]], dense: int) -> Row:
+def byte_totals(rows: Iterable[Mapping[str, int]], dense: int) -> Row:
     total = add_rows(*rows)
     up = total["payload_up"] + total["overhead_up"]
     return {"up": up, "down": sum(total.values()) - up, "dense": dense, **total}

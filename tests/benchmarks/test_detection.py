@@ -34,7 +34,7 @@ def test_its_federation_trains_the_model_that_simulate_does():
 
 def test_its_written_out_gradient_is_autograds():
     def first_half(federation):
-        return next(federation.trainer.train(fedsieve.Site(0, 5), federation.job(0, parts=2))).weights
+        return next(federation.trainer.train(federation.job(0, parts=2), federation.site(0))).weights
 
     np.testing.assert_allclose(
         first_half(make_federation(train=fast_sgd.train)), first_half(make_federation()), atol=1e-6

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedsieve_client.trainer import Trainer
-from fedsieve_common.codecs.interface import RoundKey, Share
+from fedsieve_client.training import Trainer
+from fedsieve_common.codecs.interface import Aggregate, RoundKey, WeightedUpload
 from fedsieve_common.config.schema import Config
 from fedsieve_common.messages import Job
 from fedsieve_common.task import Site, Task
@@ -52,7 +52,7 @@ def trainer_for(compression=None, training=None, model=EveryLayer, **hooks):
 
 
 def update_of(trainer, job=JOB):
-    return next(trainer.train(Site(0, 1), job)).weights.copy()
+    return next(trainer.train(job, trainer.load_site(Site(0, 1)))).weights.copy()
 
 
 def structured(scheme):
@@ -67,8 +67,10 @@ def test_every_forward_pass_sees_weights_inside_the_space(scheme, optimizer):
     trainer.model.register_forward_pre_hook(lambda *_: seen.append(trainer.binding.flat - trainer.replica.weights))
     update, key, codec = update_of(trainer), JOB.upload_key(0), trainer.codec
     for change in [*seen, update]:
-        payload = codec.encode(change, key)
-        received = codec.encode_step(codec.decode(payload, key), [Share(payload, key, 1.0)], key.round)
+        payload = codec.uplink.encode(change, key)
+        received = codec.downlink.encode(
+            Aggregate(codec.uplink.decode(payload, key), [WeightedUpload(payload, key, 1.0)]), key.round
+        )
         np.testing.assert_allclose(np.frombuffer(received, np.float32), change, atol=2e-6)
     sizes = [parameter.numel() for parameter in trainer.binding.parameters]
     for parameter, moved in zip(trainer.binding.parameters, np.split(update, np.cumsum(sizes)[:-1]), strict=True):

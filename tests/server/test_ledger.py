@@ -1,4 +1,4 @@
-from fedsieve_server.ledger import Ledger, Traffic, totals
+from fedsieve_server.ledger import Ledger, Traffic, byte_totals
 
 
 def test_a_broadcast_is_booked_in_its_own_round_and_totals_end_up_the_meters():
@@ -15,7 +15,7 @@ def test_a_broadcast_is_booked_in_its_own_round_and_totals_end_up_the_meters():
     second = ledger.book({"a": Traffic(260, 1060, 200, 200, 1000)}, {"a": 200})
     assert min(second["a"].values()) == 0
     closing = ledger.settle({"a": Traffic(270, 1490, 200, 400, 1000)})
-    total = totals([first["a"], second["a"], closing["a"]], dense=0)
+    total = byte_totals([first["a"], second["a"], closing["a"]], dense=0)
     assert (total["up"], total["down"], total["payload_down"]) == (270, 1490, 400)
 
 

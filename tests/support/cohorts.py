@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from fedsieve_common.config.detection import Detection
-from fedsieve_server.detection.interface import Cohort
-from fedsieve_server.detection.registry import make_rule
+from fedsieve_common.config.schema import Detection
+from fedsieve_server.detection.interface import Cohort, make_rule
 
 SIZE = 200
 # Each is as long as an update's noise.

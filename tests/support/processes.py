@@ -13,7 +13,9 @@ from pathlib import Path
 TOY = Path(__file__).with_name("toy.py")
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fedsieve.cli", "fedsieve.conducting", "fedsieve.launch.fleets", "fedsieve.modes"])
+_context.set_forkserver_preload(
+    ["fedsieve.cli", "fedsieve.runner", "fedsieve.launch.transports", "torch._dynamo", "fedsieve.modes"]
+)
 
 
 def wait_until(condition, seconds=120, what="the condition"):

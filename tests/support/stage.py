@@ -5,20 +5,18 @@ import functools
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from fedsieve_client.answering import answer
-from fedsieve_client.dialing import take_part
-from fedsieve_client.stream import Stream
-from fedsieve_client.trainer import Trainer
-from fedsieve_client.worker import Worker
+from fedsieve.launch.transports import grpc_transport
+from fedsieve_client.connection import run_worker
+from fedsieve_client.training import Trainer, fit
+from fedsieve_client.worker import Stream, Worker
 from fedsieve_common.config.loading import load_config
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.task import Site
+from fedsieve_common.wire.channel import METHOD, SERVICE, open_channel
 from fedsieve_common.wire.frames import Message, answer_message, read_job, read_step
-from fedsieve_common.wire.options import METHOD, SERVICE, open_channel
 from fedsieve_proto import fedsieve_pb2 as pb
+from fedsieve_server.membership import Roster
 from fedsieve_server.rounds.coordinator import Coordinator
-from fedsieve_server.service.roster import Roster
-from fedsieve_server.service.serving import serving
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import read_history
 from tests.support import toy
@@ -39,7 +37,7 @@ async def until(condition, seconds=90):
         await asyncio.sleep(0.005)
 
 
-class Puppet:
+class ScriptedWorker:
     """An invited worker that says what a test tells it to."""
 
     def __init__(self, invite, task=toy.task):
@@ -52,7 +50,7 @@ class Puppet:
     async def get_ready(self, digest=None):
         settings = WorkerSettings.model_validate_json(await self.stream.body(await self.stream.read()))
         self.trainer = trainer = Trainer(self.task, settings)
-        self.site = Site(self.invite.site, settings.workers)
+        self.state = trainer.load_site(Site(self.invite.site, settings.workers))
         self.ready = pb.Ready(
             digest=digest or trainer.replica.digest(),
             layout_digest=trainer.layout.digest,
@@ -74,7 +72,7 @@ class Puppet:
         return None
 
     def answer(self, job):
-        return answer(self.trainer, self.site, read_job(job, self.trainer.replica.plan))
+        return fit(self.trainer, read_job(job, self.trainer.replica.plan), self.state)[0]
 
     async def send(self, update):
         await self.stream.send(answer_message(update))
@@ -85,13 +83,14 @@ class Puppet:
 
 
 class Stage:
-    def __init__(self, coordinator, service, task, stack):
-        self.coordinator, self.service, self.task = coordinator, service, task
+    def __init__(self, coordinator, transport, task, stack):
+        self.coordinator, self.transport, self.task = coordinator, transport, task
+        self.replica = coordinator.model.binding.replica
         self.folder = coordinator.store.folder
-        self.address = str(service.listening)
+        self.address = str(transport.address)
         self.workers = {}
         self._stack = stack
-        self.run = self.spawn(coordinator.run(service.fleet, lambda record: None))
+        self.run = self.spawn(coordinator.run(transport))
 
     @property
     def round(self):
@@ -109,15 +108,15 @@ class Stage:
     def join(self, invite, task=None, keepalive=30, **options):
         worker = self.workers.get(invite.name) or Worker(lambda settings: task or self.task, invite.site, **options)
         self.workers[invite.name] = worker
-        return self.spawn(take_part(worker, invite, keepalive=keepalive))
+        return self.spawn(run_worker(worker, invite, keepalive=keepalive))
 
     def join_honest(self, count):
         return [self.join(self.invite(f"honest-{index}")) for index in range(count)]
 
-    async def puppet(self, name, **options):
-        puppet = Puppet(self.invite(name), self.task)
-        self._stack.push_async_callback(puppet.channel.close)
-        return await puppet.get_ready(**options)
+    async def scripted(self, name, **options):
+        scripted = ScriptedWorker(self.invite(name), self.task)
+        self._stack.push_async_callback(scripted.channel.close)
+        return await scripted.get_ready(**options)
 
     def finish_soon(self):
         """For a run that was given more rounds than it needs, so that a test can take its time."""
@@ -136,9 +135,14 @@ async def _cancel(task):
 
 @asynccontextmanager
 async def staged(path, task=toy.task, **settings):
-    base = {"task": "toy", "rounds": 3, "training": {"steps": 2}, "network": {"listen": "127.0.0.1:0"}}
+    base = {
+        "task": "toy",
+        "rounds": 3,
+        "training": {"steps": 2},
+        "network": {"listen": "127.0.0.1:0", "metrics": "off"},
+    }
     folder = RunFolder(path / "out")
     with folder.held():
         coordinator = Coordinator(load_config(None, base, settings), task, folder)
-        async with serving(coordinator) as service, AsyncExitStack() as stack:
-            yield Stage(coordinator, service, task, stack)
+        async with grpc_transport(coordinator) as transport, AsyncExitStack() as stack:
+            yield Stage(coordinator, transport, task, stack)

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from fedsieve_common.config.compression import Compression
-from fedsieve_common.config.schema import Config
+from fedsieve_common.config.schema import Compression, Config
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.text import byte_size, counted
 
@@ -13,7 +12,7 @@ type Summary = Mapping[str, Any]
 
 
 def paired_runs(config: Config, seeds: int) -> dict[str, list[Config]]:
-    """The two runs of a seed share their first weights, cohorts and batches, so only the compression differs."""
+    """The configs with and without compression. A seed's two runs share their weights, cohorts and batches."""
     if config.compression.scheme == "none":
         raise ConfigError('compression.scheme = "none" leaves nothing to compare; choose a scheme')
     arms = {"uncompressed": Compression(scheme="none"), config.compression.scheme: config.compression}

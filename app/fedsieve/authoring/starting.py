@@ -1,4 +1,4 @@
-"""`fedsieve init`."""
+"""`fedsieve init`: a task file and a config to start from."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ _STARTER = Path(__file__).parent / "starter"
 
 
 def write_starter(folder: Path) -> tuple[Path, Path]:
-    """The task file and the config. If either is there already, neither is written."""
+    """Writes a task file and a config, and returns their paths. If either exists, neither is written."""
     task, config = folder / "task.py", folder / "fedsieve.toml"
     for path in (task, config):
         if os.path.lexists(path):

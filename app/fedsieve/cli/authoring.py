@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fedsieve.cli.options import ConfigFile, Overrides, blueprint_of
+from fedsieve.cli.options import ConfigFile, Overrides, load_spec
 from fedsieve_common.errors import ConfigError, TaskError
 
 
@@ -30,7 +30,7 @@ def check(
     ] = None,
 ) -> None:
     """A dry run: the model, the data, one local step and the bytes of a round."""
-    from fedsieve.blueprint import Blueprint
+    from fedsieve.run_spec import RunSpec
     from fedsieve.tasks.registry import task_file
     from fedsieve_common.config.loading import load_config, parse_overrides
     from fedsieve_common.task import Site
@@ -48,9 +48,9 @@ def check(
 
     warnings = 0
     place = Site(site, settings.workers, settings.data.path)
-    for heading, line in check_task(Blueprint(settings), place, as_coordinator=data is None):
+    for heading, line, is_warning in check_task(RunSpec(settings), place, as_coordinator=data is None):
         typer.echo(f"{heading:<10}{line}")
-        warnings += heading == "WARNING"
+        warnings += is_warning
     typer.echo("The task runs, but see each WARNING above." if warnings else "The task is ready.")
 
 
@@ -66,10 +66,10 @@ def compare(
     """What compression costs on this task: simulates it with and without."""
     from fedsieve.authoring.comparing import comparison_text, paired_runs
 
-    blueprint = blueprint_of(config, overrides)
-    runs = paired_runs(blueprint.config, seeds)
+    spec = load_spec(config, overrides)
+    runs = paired_runs(spec.config, seeds)
     out = out or Path("runs", time.strftime("compare-%Y%m%d-%H%M%S"))
-    task = blueprint.task_for(blueprint.config.for_workers())
+    task = spec.task_for(spec.config.for_workers())
     if not (task.test_data or task.validation_data or task.evaluate):
         raise TaskError("There is no metric to compare: give the task test_data, validation_data or evaluate")
 

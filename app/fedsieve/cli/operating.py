@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedsieve.cli.options import ConfigFile, Out, Overrides, blueprint_of, summed_up
+from fedsieve.cli.options import ConfigFile, Out, Overrides, load_spec, run_folder
 from fedsieve_common.errors import ConfigError
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The worker's name.")]
@@ -17,11 +17,11 @@ AddressOption = Annotated[
 
 def serve(config: ConfigFile, out: Out = None, overrides: Overrides = None) -> None:
     """The coordinator alone."""
-    blueprint = blueprint_of(config, overrides)
-    with summed_up(out, config.stem) as folder:
+    spec = load_spec(config, overrides)
+    with run_folder(out, config.stem) as folder:
         from fedsieve.modes import serve_run
 
-        serve_run(blueprint, folder)
+        serve_run(spec, folder)
 
 
 def invite(
@@ -32,7 +32,7 @@ def invite(
     file: Annotated[Path | None, typer.Option(help="Where to write it. Default: DIR/invites/NAME.invite.")] = None,
 ) -> None:
     """Write the one file that a worker needs, and print its path."""
-    from fedsieve_server.service.roster import Roster
+    from fedsieve_server.membership import Roster
     from fedsieve_server.store.folder import RunFolder
 
     folder = RunFolder(out)
@@ -51,7 +51,7 @@ def invite(
 
 def revoke(name: Name, out: Folder) -> None:
     """Withdraw an invite. A connected worker is cut off within a second."""
-    from fedsieve_server.service.roster import Roster
+    from fedsieve_server.membership import Roster
     from fedsieve_server.store.folder import RunFolder
 
     Roster(RunFolder(out)).revoke(name)
@@ -81,24 +81,19 @@ def join(
     if data is not None and not data.exists():
         raise ConfigError(f"--data {data} does not exist")
 
-    from fedsieve.launch.tuning import importing, reuse_freed_memory, take_long_turns
-
-    take_long_turns()
-    reuse_freed_memory()
-    with importing():
-        from fedsieve.display.progress import logging_lines
-        from fedsieve.tasks.registry import find_task
-        from fedsieve_client.dialing import take_part
-        from fedsieve_client.worker import Worker
+    from fedsieve.display.progress import logging_lines
+    from fedsieve.tasks.registry import find_task
+    from fedsieve_client.connection import run_worker
+    from fedsieve_client.worker import Worker
 
     worker = Worker(find_task(task, data), invitation.site, data, device, save)
     if attack:
-        from fedsieve.launch.drill import drill_conduct
+        from fedsieve.attacks.staging import stage_attack_named
 
-        worker.conduct = drill_conduct(attack)
+        worker.local_update = stage_attack_named(attack)
     # Not `asyncio.run`, which holds Ctrl-C back until training has ended.
     with logging_lines():
-        asyncio.new_event_loop().run_until_complete(take_part(worker, invitation, patience, keepalive))
+        asyncio.new_event_loop().run_until_complete(run_worker(worker, invitation, patience, keepalive))
 
 
 def status(
@@ -117,7 +112,7 @@ def status(
 
 def health(out: Folder) -> None:
     """Exit with 0 if the folder's coordinator answers gRPC's health check."""
-    from fedsieve_server.service.probe import check_health
+    from fedsieve_server.monitoring.health import check_health
     from fedsieve_server.store.folder import RunFolder
 
     check_health(RunFolder(out))

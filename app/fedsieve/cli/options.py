@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from fedsieve.blueprint import Blueprint
+    from fedsieve.run_spec import RunSpec
     from fedsieve_server.store.folder import RunFolder
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file of settings.")]
@@ -20,15 +20,15 @@ Out = Annotated[
 ]
 
 
-def blueprint_of(config: Path, overrides: list[str] | None) -> Blueprint:
-    from fedsieve.blueprint import Blueprint
+def load_spec(config: Path, overrides: list[str] | None) -> RunSpec:
+    from fedsieve.run_spec import RunSpec
     from fedsieve_common.config.loading import load_config, parse_overrides
 
-    return Blueprint(load_config(config, parse_overrides(overrides or ())))
+    return RunSpec(load_config(config, parse_overrides(overrides or ())))
 
 
 @contextmanager
-def summed_up(out: Path | None, name: str) -> Iterator[RunFolder]:
+def run_folder(out: Path | None, name: str) -> Iterator[RunFolder]:
     """The folder for a run, whose summary is printed once it has finished."""
     from fedsieve.display.wording import summary_text
     from fedsieve.summary import read_summary

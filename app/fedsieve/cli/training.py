@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from fedsieve.cli.options import ConfigFile, Out, Overrides, blueprint_of, summed_up
+from fedsieve.cli.options import ConfigFile, Out, Overrides, load_spec, run_folder
 
 _DEMO_CONFIG = Path(__file__).parent / "demo.toml"
 
@@ -28,11 +28,11 @@ def run(
     processes: Annotated[int | None, typer.Option(min=1, help="Let the workers share this many processes.")] = None,
 ) -> None:
     """A coordinator and one process a worker, over gRPC, on this machine."""
-    blueprint = blueprint_of(config, overrides)
-    with summed_up(out, config.stem) as folder:
+    spec = load_spec(config, overrides)
+    with run_folder(out, config.stem) as folder:
         from fedsieve.modes import run_locally
 
-        run_locally(blueprint, folder, processes, progress=True)
+        run_locally(spec, folder, processes, progress=True)
 
 
 def simulate(
@@ -43,8 +43,8 @@ def simulate(
     processes: Annotated[int | None, typer.Option(min=1, help="Training processes. Default: one a core.")] = None,
 ) -> None:
     """The same rounds and bytes without sockets."""
-    blueprint = blueprint_of(config, overrides)
-    with summed_up(out, config.stem) as folder:
+    spec = load_spec(config, overrides)
+    with run_folder(out, config.stem) as folder:
         from fedsieve.modes import simulate_run
 
-        simulate_run(blueprint, folder, engine, processes, progress=True)
+        simulate_run(spec, folder, engine, processes, progress=True)

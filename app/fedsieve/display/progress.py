@@ -14,13 +14,13 @@ from fedsieve.display.wording import metrics_text, saving_text
 from fedsieve_common.config.schema import Config
 from fedsieve_common.text import byte_size, name_list
 from fedsieve_server.store.history import RoundRecord, is_reduced
-from fedsieve_server.store.tally import Tally
+from fedsieve_server.store.totals import RunTotals
 
 log = logging.getLogger("fedsieve")
 
 _MOST_NEWS = 12  # sentences about workers in one round; the rest wait for the next
 
-type Show = Callable[[RoundRecord, Tally], None]
+type Show = Callable[[RoundRecord, RunTotals], None]
 
 
 class _LineHandler(logging.Handler):
@@ -46,9 +46,9 @@ def logging_lines() -> Iterator[None]:
 
 
 @contextmanager
-def showing_progress(config: Config, enabled: bool) -> Iterator[Show]:
+def showing_progress(config: Config, enabled: bool) -> Iterator[Show | None]:
     if not enabled:
-        yield lambda _record, _tally: None
+        yield None
         return
     bar = Progress(
         TextColumn("Round"),
@@ -61,20 +61,22 @@ def showing_progress(config: Config, enabled: bool) -> Iterator[Show]:
         refresh_per_second=4,
     )
     bar_task = bar.add_task("starting", total=config.rounds)
-    said = {"note": "", "compression": ""}
+    said: set[str] = set()  # of the last round
     told: dict[str, str] = {}
 
-    def show(record: RoundRecord, tally: Tally) -> None:
-        for key, text in (("note", record["note"]), ("compression", record["compression"])):
-            if text and text != said[key]:
+    def show(record: RoundRecord, totals: RunTotals) -> None:
+        warning = f"WARNING: {record['warning']}" if "warning" in record else ""
+        for text in (notes := (record["note"], record["compression"], warning)):
+            if text and text not in said:
                 log.info("Round %d: %s", record["round"], text)
-            said[key] = text
+        said.clear()
+        said.update(notes)
         for line in islice(_news(record, told), _MOST_NEWS):
             log.info("Round %d: %s", record["round"], line)
         if bar.disable:
-            log.info("Round %d/%d: %s", record["round"], config.rounds, _round_text(record, record["metrics"], tally))
+            log.info("Round %d/%d: %s", record["round"], config.rounds, _round_text(record, record["metrics"], totals))
         else:
-            bar.update(bar_task, completed=record["round"], description=_round_text(record, tally.metrics, tally))
+            bar.update(bar_task, completed=record["round"], description=_round_text(record, totals.metrics, totals))
 
     with logging_lines(), _running(bar):
         yield show
@@ -100,7 +102,7 @@ def _news(record: RoundRecord, told: dict[str, str]) -> Iterator[str]:
             yield f"{name} {fate}: {verdict['reason']}."
 
 
-def _round_text(record: RoundRecord, metrics: dict[str, float], tally: Tally) -> str:
+def _round_text(record: RoundRecord, metrics: dict[str, float], totals: RunTotals) -> str:
     reduced = [
         f"{name} at {verdict['weight']:.0%}" for name, verdict in record["verdicts"].items() if "weight" in verdict
     ]
@@ -109,6 +111,6 @@ def _round_text(record: RoundRecord, metrics: dict[str, float], tally: Tally) ->
         f"{len(record['workers'])} answered",
         f"dropped {name_list(record['flagged'], 4)}" if record["flagged"] else "",
         f"counted {name_list(reduced, 4)}" if reduced else "",
-        f"{byte_size(tally.bytes['up'] + tally.bytes['down'])} so far ({saving_text(tally.bytes)})",
+        f"{byte_size(totals.bytes['up'] + totals.bytes['down'])} so far ({saving_text(totals.bytes)})",
     ]
     return "; ".join(filter(None, parts))

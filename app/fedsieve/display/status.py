@@ -5,11 +5,11 @@ from typing import Any
 from fedsieve.display.wording import summary_text
 from fedsieve.summary import read_summary
 from fedsieve_common.text import name_list
-from fedsieve_server.service.presence import Presence, PresenceFile
-from fedsieve_server.service.roster import Roster
+from fedsieve_server.membership import Roster
+from fedsieve_server.monitoring.presence import Presence, read_presence
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import read_history
-from fedsieve_server.store.tally import Tally
+from fedsieve_server.store.totals import RunTotals
 
 _MOST_NAMES = 40
 
@@ -20,11 +20,11 @@ def gather_status(folder: RunFolder) -> dict[str, Any]:
     running, roster = folder.is_held(), Roster(folder)
     if running or state["status"] == "running":
         state |= {"status": "running" if running else "interrupted", "error": "", "detection": {}}
-    presence = PresenceFile(folder).read() if running else Presence()
+    presence = read_presence(folder) if running else Presence()
     invited = roster.active
     return {
         **state,
-        **Tally(read_history(folder.history)).summary(),
+        **RunTotals(read_history(folder.history)).summary(),
         "invited": list(invited),
         "revoked": sorted({member.name for member in roster.members.values()} - invited.keys()),
         "connected": presence.connected,

@@ -57,7 +57,7 @@ def _worker_lines(summary: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _kept_lines(workers: Mapping[str, Any]) -> Iterator[str]:
-    """A summary of the first release has neither count."""
+    """The lines on workers that were kept but differed or counted for less. An older summary lacks those counts."""
     reduced = sorted(
         (name for name in workers if workers[name].get("reduced")), key=lambda name: -workers[name]["reduced"]
     )
@@ -80,8 +80,9 @@ def _byte_lines(summary: Mapping[str, Any]) -> Iterator[str]:
         f"Moved {byte_size(totals['up'] + totals['down'])}, counted {where}: "
         f"{byte_size(totals['up'])} up and {byte_size(totals['down'])} down."
     )
-    if "WARNING" in summary["compression"]:
-        yield summary["compression"]
+    yield f"Compression in the last round was {summary['compression']}."
+    if summary.get("warning"):
+        yield f"WARNING: {summary['warning']}."
     yield f"Float32 FedAvg would have moved {byte_size(totals['dense'])}; this is {saving_text(totals)}."
     if downloads := totals["model_down"]:
         yield f"Model downloads were {byte_size(downloads)}; without them it is {saving_text(totals, downloads)}."

@@ -1,35 +1,32 @@
-"""What a worker process of `run` does."""
+"""The body of a worker process under `run`."""
 
 import asyncio
 import logging
 import sys
 from collections.abc import Sequence
 
-import torch
-
-from fedsieve.blueprint import Blueprint
-from fedsieve_client.dialing import take_part
+from fedsieve.run_spec import RunSpec
+from fedsieve_client.connection import run_worker
 from fedsieve_client.worker import Worker
 from fedsieve_common.errors import FedsieveError
 from fedsieve_common.model.user_code import user_traceback
 from fedsieve_common.wire.invite import Invite
 
 
-def play_workers(blueprint: Blueprint, invites: Sequence[Invite]) -> None:
-    torch.set_num_threads(blueprint.threads)
-    logging.getLogger("fedsieve").setLevel(logging.ERROR)  # the coordinator tells the story
-    asyncio.run(_play_all(blueprint, invites))
+def run_workers(spec: RunSpec, invites: Sequence[Invite]) -> None:
+    logging.getLogger("fedsieve").setLevel(logging.ERROR)  # the coordinator logs for everyone
+    config, local_updates = spec.config, spec.local_updates()
 
-
-async def _play_all(blueprint: Blueprint, invites: Sequence[Invite]) -> None:
-    config, conducts = blueprint.config, blueprint.conducts()
-
-    async def play(invite: Invite) -> None:
-        worker = Worker(blueprint.task_for, invite.site, config.data.path, config.device, conduct=conducts[invite.site])
+    async def run_one(invite: Invite) -> None:
+        site = invite.site
+        worker = Worker(spec.task_for, site, config.data.path, config.device, local_update=local_updates[site])
         try:
-            await take_part(worker, invite, keepalive=config.network.keepalive)
+            await run_worker(worker, invite, keepalive=config.network.keepalive)
         except FedsieveError as error:
             if traceback := user_traceback(error):
                 sys.stderr.write(f"{invite.name}: {traceback}")
 
-    await asyncio.gather(*map(play, invites))
+    async def run_all() -> None:
+        await asyncio.gather(*map(run_one, invites))
+
+    asyncio.run(run_all())

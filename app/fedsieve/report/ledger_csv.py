@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedsieve.report.digest import dense_by_worker
+from fedsieve.report.data import dense_by_worker
 from fedsieve.report.page import publishing, run_names
 from fedsieve_common.text import printable
 from fedsieve_server.ledger import KINDS

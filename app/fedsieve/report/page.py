@@ -15,7 +15,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from fedsieve.report.digest import Digest
+from fedsieve.report.data import ReportData
 from fedsieve.summary import read_summary
 from fedsieve_common.errors import StoreError
 from fedsieve_common.files import replacing
@@ -28,11 +28,11 @@ _FROM_SUMMARY = ("status", "error", "planned_rounds", "byzantine", "detection")
 
 
 def write_report(folders: Sequence[RunFolder], path: Path, mapped: range | None = None) -> None:
-    """Given several runs, the page compares them."""
-    write_page([(folder, Digest(read_history(folder.history), mapped)) for folder in folders], path)
+    """Writes the page of one run, or one that compares several."""
+    write_page([(folder, ReportData(read_history(folder.history), mapped)) for folder in folders], path)
 
 
-def write_page(runs: Sequence[tuple[RunFolder, Digest]], path: Path) -> None:
+def write_page(runs: Sequence[tuple[RunFolder, ReportData]], path: Path) -> None:
     names = run_names([folder for folder, _ in runs])
     described = [
         {"name": name, **_context(run), **digest.export()} for name, (run, digest) in zip(names, runs, strict=True)
@@ -54,7 +54,7 @@ def write_page(runs: Sequence[tuple[RunFolder, Digest]], path: Path) -> None:
 
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
-    """A coordinator and any number of `report` commands may write the same file at once."""
+    """Yields a draft that then replaces `path`. A coordinator and `report` commands may write it at once."""
     try:
         with replacing(path, contested=True) as draft:
             yield draft
@@ -70,7 +70,7 @@ def run_names(folders: Sequence[RunFolder]) -> list[str]:
 
 
 def _context(folder: RunFolder) -> dict[str, Any]:
-    """What the history does not say. A folder may have been copied without either file."""
+    """A run's settings and outcome, which its history lacks. A copied folder may have neither file."""
     summary = read_summary(folder)
     settings = Manifest.read(folder).config if folder.manifest.exists() else {}
     # A report gets passed around, and addresses, waits and local paths say nothing about the training.

@@ -9,7 +9,7 @@ class Mergeable(Protocol):
 
 
 class Spans[Span: Mergeable]:
-    """Each item covers `width` rounds, except that the last may cover fewer."""
+    """A list whose items each cover `width` rounds, except that the last may cover fewer."""
 
     def __init__(self) -> None:
         self.items: list[Span] = []

@@ -1,4 +1,4 @@
-"""Workers × rounds. Past a budget of cells, a column covers several rounds and keeps the exact scores of its last."""
+"""The map of verdicts, workers × rounds. Past a budget of cells, a column covers several rounds."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,8 @@ _HEAT_STEPS = 15
 
 @dataclass(frozen=True)
 class Column:
+    """One or more rounds of the map, with the exact scores of the last."""
+
     planes: NDArray[np.float32]  # PLANES × the workers known by then
     last: dict[str, Any]
 
@@ -70,7 +72,7 @@ class VerdictMap:
         self._columns.add(Column(planes, last), max(LEAST_COLUMNS, most))
 
     def export(self) -> dict[str, Any]:
-        """Each plane is a flat list, worker by worker. Heat becomes a mean over the rounds with a verdict."""
+        """The map for the page. Each plane is a flat list, by worker; heat is a mean over the rounds with a verdict."""
         columns = self._columns.items
         planes = np.zeros((len(PLANES), len(self.rows), len(columns)), np.float32)
         for index, column in enumerate(columns):
@@ -87,7 +89,7 @@ class VerdictMap:
 
 
 def _heat(scores: list[float | None]) -> NDArray[np.float64]:
-    """Rules score in units of their own, so the map shows each score against its round's median size."""
+    """Each score's shade from 0 to 1, against its round's median size, since rules score in units of their own."""
     values = np.array([score or 0.0 for score in scores])
     if not values.size:
         return values

@@ -1,48 +1,39 @@
 """Hosts on this machine: a process for each core, or one host in the calling process."""
 
 import asyncio
-import secrets
-import threading
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from multiprocessing.connection import Listener
-from typing import Any
+from multiprocessing.connection import Connection, Pipe
 
 import torch
 
-from fedsieve.blueprint import Blueprint
-from fedsieve.launch.nursery import Nursery
-from fedsieve.simulation.engine import Engine, Order, Report
-from fedsieve.simulation.host import Host, serve_orders
+from fedsieve.launch.process_pool import ProcessPool
+from fedsieve.run_spec import RunSpec
+from fedsieve.simulation.host import Engine, Host, HostReply, HostRequest
 from fedsieve_common.errors import RunError
 
 
 @asynccontextmanager
-async def inline_engine(blueprint: Blueprint) -> AsyncIterator[Engine]:
+async def inline_engine(spec: RunSpec) -> AsyncIterator[Engine]:
     threads = torch.get_num_threads()
     try:
-        yield _Inline(Host(blueprint))
+        yield _InlineEngine(Host(spec))
     finally:
         torch.set_num_threads(threads)
 
 
 @asynccontextmanager
-async def process_engine(blueprint: Blueprint, nursery: Nursery, hosts: int) -> AsyncIterator[Engine]:
-    key = secrets.token_bytes(32)
-    with Listener(authkey=key, backlog=hosts) as listener:
-        engine = _Processes(hosts)
-        threading.Thread(target=engine.accept_all, args=(listener,), daemon=True).start()
-        works = [partial(serve_orders, blueprint, str(listener.address), key, number) for number in range(hosts)]
-        nursery.hatch(works, engine.note_exit)
-        try:
-            yield engine
-        finally:
-            engine.waiters.shutdown(wait=False)  # they wake when the nursery ends its processes
+async def process_engine(spec: RunSpec, pool: ProcessPool) -> AsyncIterator[Engine]:
+    engine = _ProcessEngine(spec, pool)
+    try:
+        yield engine
+    finally:
+        engine.waiters.shutdown(wait=False)  # they wake when the pool ends its processes
 
 
-class _Inline:
+class _InlineEngine:
     def __init__(self, host: Host) -> None:
         self._host = host
 
@@ -50,38 +41,37 @@ class _Inline:
         await asyncio.sleep(0)  # `work` never yields, and Ctrl-C arrives as a cancellation
         return [0]
 
-    async def work(self, host: int, order: Order) -> Report:
-        return self._host.work(order)
+    async def work(self, host: int, request: HostRequest) -> HostReply:
+        return self._host.work(request)
 
 
-class _Processes:
-    def __init__(self, hosts: int) -> None:
-        self.waiters = ThreadPoolExecutor(hosts)
-        self._connections: list[Future[Any]] = [Future() for _ in range(hosts)]
-        self._exits: list[Future[str]] = [Future() for _ in range(hosts)]
-
-    def accept_all(self, listener: Listener) -> None:
-        with suppress(OSError, EOFError, InvalidStateError):
-            for _ in self._connections:
-                connection = listener.accept()
-                self._connections[connection.recv()].set_result(connection)
-
-    def note_exit(self, host: int, cause: str) -> None:
-        self._exits[host].set_result(cause)
-        with suppress(InvalidStateError):
-            self._connections[host].set_exception(EOFError())
+class _ProcessEngine:
+    def __init__(self, spec: RunSpec, pool: ProcessPool) -> None:
+        self.waiters = ThreadPoolExecutor(pool.size)
+        self._exits: list[Future[str]] = [Future() for _ in range(pool.size)]
+        self._pipes, far_ends = zip(*(Pipe() for _ in range(pool.size)), strict=True)
+        pool.start(partial(_serve_requests, spec), far_ends, lambda host, cause: self._exits[host].set_result(cause))
+        for end in far_ends:
+            end.close()
 
     async def hosts(self) -> Sequence[int]:
-        return range(len(self._connections))
+        return range(len(self._pipes))
 
-    async def work(self, host: int, order: Order) -> Report:
-        return await asyncio.wrap_future(self.waiters.submit(self._exchange, host, order))
+    async def work(self, host: int, request: HostRequest) -> HostReply:
+        return await asyncio.wrap_future(self.waiters.submit(self._exchange, host, request))
 
-    def _exchange(self, host: int, order: Order) -> Report:
+    def _exchange(self, host: int, request: HostRequest) -> HostReply:
         try:
-            connection = self._connections[host].result()
-            connection.send(order)
-            report: Report = connection.recv()
+            self._pipes[host].send(request)
+            reply: HostReply = self._pipes[host].recv()
         except EOFError, OSError:
             raise RunError(f"A host of the simulation died: {self._exits[host].result()}") from None
-        return report
+        return reply
+
+
+def _serve_requests(spec: RunSpec, pipe: Connection) -> None:
+    host = Host(spec)
+    # The coordinator's end closes, or is reset if it was killed, when there is nothing more to do.
+    with suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(host.work(pipe.recv()))

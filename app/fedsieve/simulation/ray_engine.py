@@ -4,39 +4,44 @@ import asyncio
 import importlib.util
 import logging
 import os
+import pickle
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from itertools import count
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from fedsieve.blueprint import Blueprint
-from fedsieve.simulation.engine import Engine, HostLost, Order, Report
-from fedsieve.simulation.travelling_host import Luggage, TravellingHost, pack
+from fedsieve.launch.process_pool import pickle_task
+from fedsieve.run_spec import RunSpec
+from fedsieve.simulation.host import Engine, Host, HostLost, HostReply, HostRequest
+from fedsieve.simulation.sources import Sources
+from fedsieve_common.codecs.interface import warm_up
 from fedsieve_common.errors import ConfigError, RunError
 from fedsieve_common.text import counted, printable
 
 log = logging.getLogger("fedsieve")
 
 _NOTICE_SECONDS = 30.0
-_LEAVING_SECONDS = 5.0
+_CLEAN_UP_SECONDS = 5.0
 
 
 @asynccontextmanager
-async def ray_engine(blueprint: Blueprint, processes: int | None) -> AsyncIterator[Engine]:
-    """A host for each CPU of the cluster, or for each GPU if the device is CUDA, unless `processes` says."""
+async def ray_engine(spec: RunSpec, processes: int | None) -> AsyncIterator[Engine]:
+    """An engine with a host for each CPU of the cluster, or each GPU under CUDA, unless `processes` says."""
     if importlib.util.find_spec("ray") is None:
         raise ConfigError('The Ray engine needs Ray: `pip install ray`, or the "ray" extra, on Python 3.14')
-    luggage = pack(blueprint)
-    with _connected(blueprint.cores):
+    bundle = TaskBundle(Sources.of(spec), pickle_task(spec, "Ray's nodes"))
+    with _connected(spec.cores):
         import ray
 
-        resource = "GPU" if blueprint.config.device.startswith("cuda") else "CPU"
+        resource = "GPU" if spec.config.device.startswith("cuda") else "CPU"
         capacity = int(ray.cluster_resources().get(resource, 0))
-        hosts = min(processes or capacity or blueprint.config.cohort_size, blueprint.config.cohort_size)
+        hosts = min(processes or capacity or spec.config.cohort_size, spec.config.cohort_size)
         nodes = sum(node["Alive"] for node in ray.nodes())
         log.info("Asking Ray for %s on %s", counted(hosts, "host"), counted(nodes, "node"))
-        engine = _Actors(luggage, hosts, resource)
+        engine = _RayEngine(bundle, hosts, resource)
         try:
             yield engine
         finally:
@@ -45,7 +50,7 @@ async def ray_engine(blueprint: Blueprint, processes: int | None) -> AsyncIterat
 
 @contextmanager
 def _connected(cores: int) -> Iterator[None]:
-    """Leaves a connection that the caller made as it is."""
+    """Connects to Ray, or starts one. A connection that the caller made is left as it is."""
     address = os.environ.get("RAY_ADDRESS")
     if not address and "ray" not in sys.modules:
         # Read when Ray is imported. Despite its name it holds on Linux too, where it keeps a Ray of ours on loopback.
@@ -68,60 +73,95 @@ def _connected(cores: int) -> Iterator[None]:
         ray.shutdown()
 
 
-class _Actors:
-    def __init__(self, luggage: Luggage, hosts: int, resource: str) -> None:
+class _RayEngine:
+    def __init__(self, bundle: TaskBundle, hosts: int, resource: str) -> None:
         import ray
 
-        self._luggage = ray.put(luggage)
+        self._bundle = ray.put(bundle)
         self._resource = resource
-        self._class: Any = ray.remote(TravellingHost)
+        self._class: Any = ray.remote(_HostActor)
         self._numbers = count()
         self._actors: dict[int, Any] = {}
-        self._arrivals: dict[int, asyncio.Future[Any]] = {}
+        self._loads: dict[int, asyncio.Future[Any]] = {}
         for _ in range(hosts):
-            self._request()
+            self._add_actor()
 
     async def hosts(self) -> Sequence[int]:
-        """An actor that failed to arrive counts too: its first order tells why."""
-        while not (arrived := [number for number, arrival in self._arrivals.items() if arrival.done()]):
-            done, _ = await asyncio.wait(
-                self._arrivals.values(), timeout=_NOTICE_SECONDS, return_when="FIRST_COMPLETED"
-            )
+        """The actors that have loaded. One that failed to counts too, and its first request tells why."""
+        while not (loaded := [number for number, load in self._loads.items() if load.done()]):
+            done, _ = await asyncio.wait(self._loads.values(), timeout=_NOTICE_SECONDS, return_when="FIRST_COMPLETED")
             if not done:
                 log.warning("Waiting for Ray to find a free %s", self._resource)
-        return arrived
+        return loaded
 
-    async def work(self, host: int, order: Order) -> Report:
+    async def work(self, host: int, request: HostRequest) -> HostReply:
         import ray
 
         try:
-            report: Report = await self._actors[host].work.remote(order)
+            reply: HostReply = await self._actors[host].work.remote(request)
         except ray.exceptions.RayTaskError as error:
             sys.stderr.write(f"{error}\n")
             raise RunError(f"A Ray node cannot run the task: {error.cause}") from None
         except ray.exceptions.RayError as error:
             self._release(host)
-            self._request()  # it joins in whenever the cluster has room again
+            self._add_actor()  # it joins in whenever the cluster has room again
             raise HostLost(printable(" ".join(str(error).split()[-40:]), 300)) from None
-        return report
+        return reply
 
     def close(self) -> None:
         import ray
 
-        leaving = [self._actors[number].leave.remote() for number, arrival in self._arrivals.items() if arrival.done()]
-        if leaving:
-            ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVING_SECONDS)
+        cleaning = [self._actors[number].clean_up.remote() for number, load in self._loads.items() if load.done()]
+        if cleaning:
+            ray.wait(cleaning, num_returns=len(cleaning), timeout=_CLEAN_UP_SECONDS)
         for number in list(self._actors):
             self._release(number)
 
-    def _request(self) -> None:
+    def _add_actor(self) -> None:
         number = next(self._numbers)
         options = self._class.options(num_cpus=1, num_gpus=int(self._resource == "GPU"), scheduling_strategy="SPREAD")
-        actor = self._actors[number] = options.remote(self._luggage)
-        self._arrivals[number] = asyncio.gather(actor.arrive.remote(), return_exceptions=True)
+        actor = self._actors[number] = options.remote(self._bundle)
+        self._loads[number] = asyncio.gather(actor.load.remote(), return_exceptions=True)
 
     def _release(self, number: int) -> None:
         import ray
 
         ray.kill(self._actors.pop(number))
-        del self._arrivals[number]
+        del self._loads[number]
+
+
+class TaskBundle(NamedTuple):
+    """What a node needs in order to load the task."""
+
+    sources: Sources
+    spec: bytes  # a Task object can be unpickled only once the sources can be imported
+
+
+class _HostActor:
+    """A host on a node that may lack the user's files.
+
+    It loads in a method and not on construction, so that a task's error is told apart from the loss of a node.
+    """
+
+    def __init__(self, bundle: TaskBundle) -> None:
+        self._bundle = bundle
+        self._spare = TemporaryDirectory(prefix="fedsieve-task-")
+        self._host: Host | None = None
+
+    def load(self) -> None:
+        self._loaded()
+
+    def work(self, request: HostRequest) -> HostReply:
+        return self._loaded().work(request)
+
+    def clean_up(self) -> None:
+        self._spare.cleanup()
+
+    def _loaded(self) -> Host:
+        if self._host is None:
+            sources = self._bundle.sources
+            folder = sources.unpack(Path(self._spare.name))
+            spec = sources.relocated(pickle.loads(self._bundle.spec), folder)
+            warm_up(spec.config.compression)
+            self._host = Host(spec)
+        return self._host

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from fedsieve.blueprint import Blueprint
+from fedsieve.run_spec import RunSpec
 from fedsieve.tasks.registry import is_built_in, task_file
 from fedsieve.tasks.user_files import modules_from
 from fedsieve_common.errors import TaskError
@@ -21,11 +21,11 @@ class Sources:
     files: dict[str, bytes]  # by their paths within the folder
 
     @classmethod
-    def of(cls, blueprint: Blueprint) -> Self:
-        """What a task can import from beside its file, or from beside the script or notebook that defines it."""
-        file = task_file(blueprint.config.task)
+    def of(cls, spec: RunSpec) -> Self:
+        """The files that a task can import from beside its own, or beside the script or notebook that defines it."""
+        file = task_file(spec.config.task)
         folder = file.parent if file else Path(sys.path[0]).absolute()
-        paths = set() if is_built_in(blueprint.config.task) else set(_python_files(folder))
+        paths = set() if is_built_in(spec.config.task) else set(_python_files(folder))
         if sum(path.stat().st_size for path in paths) > MAX_SOURCE_BYTES:
             raise TaskError(
                 f"The Python files in {folder} are over {byte_size(MAX_SOURCE_BYTES)}, too much to send to Ray; "
@@ -34,7 +34,7 @@ class Sources:
         return cls(folder, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
 
     def unpack(self, spare: Path) -> Path:
-        """Makes them importable. Where a node has the same files, those are used, so data beside them is found."""
+        """Makes the files importable. A node's own equal files are preferred, so that data beside them is found."""
         folder = self.folder
         if not all(_holds(folder / name, text) for name, text in self.files.items()):
             folder = spare
@@ -45,12 +45,12 @@ class Sources:
             sys.path.insert(0, str(folder))
         return folder
 
-    def relocated(self, blueprint: Blueprint, folder: Path) -> Blueprint:
-        config = blueprint.config
+    def relocated(self, spec: RunSpec, folder: Path) -> RunSpec:
+        config = spec.config
         if task_file(config.task) is None:
-            return blueprint
+            return spec
         task = str(folder / Path(config.task).name)
-        return replace(blueprint, config=config.model_copy(update={"task": task}))
+        return replace(spec, config=config.model_copy(update={"task": task}))
 
 
 def _python_files(folder: Path) -> Iterator[Path]:

@@ -23,7 +23,7 @@ def build(settings: WorkerSettings, path: Path | None) -> Task:
 
 
 def _model() -> nn.Module:
-    """136,874 parameters."""
+    """A CNN of 136,874 parameters."""
     return small_cnn(channels=3, side=32, hidden=64, classes=_CLASSES)
 
 

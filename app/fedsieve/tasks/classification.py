@@ -19,7 +19,7 @@ type Labelled = tuple[NDArray[Any], NDArray[Any]]
 
 
 def small_cnn(channels: int, side: int, hidden: int, classes: int) -> nn.Module:
-    """Pooling before the ReLU gives the same numbers for a quarter of the work."""
+    """Two convolutions and two linear layers. Pooling before the ReLU gives the same for a quarter of the work."""
     model = nn.Sequential(
         nn.Conv2d(channels, 16, 3, padding=1),
         nn.MaxPool2d(2),
@@ -42,7 +42,7 @@ def classification_task(
     load: Callable[[bool], Labelled],
     scale: Callable[[Tensor], Tensor],
 ) -> Task:
-    """`load(training)` gives all images and labels; only a site's own are turned into floats and `scale`d."""
+    """A task that deals images out to sites. `load(training)` gives them all; only a site's own are `scale`d."""
     load = cache(load)
 
     def dataset(images: NDArray[Any], labels: NDArray[Any]) -> TensorDataset:

@@ -59,7 +59,7 @@ def _hospital_files(path: Path) -> list[Path]:
 
 
 def _read(file: Path) -> tuple[Tensor, Tensor]:
-    """Leaves out the patients for whom a column that is used says `?`."""
+    """One hospital's features and labels, without the patients for whom a column that is used says `?`."""
     complete = []
     for line, row in read_rows(file).items():
         if len(row) != _COLUMNS:

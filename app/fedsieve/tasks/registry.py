@@ -26,7 +26,7 @@ BUILT_IN = {
 
 
 def find_task(source: str | Task, data_path: Path | None) -> Callable[[WorkerSettings], Task]:
-    """A user's task is loaded at once; a built-in one needs the run's seed and split first."""
+    """A function from the run's settings to the task. A user's is loaded at once; a built-in one needs the seed."""
     if is_built_in(source):
         module, _, function = BUILT_IN[source].partition(":")
         build: Callable[[WorkerSettings, Path | None], Task] = getattr(importlib.import_module(module), function)

@@ -34,7 +34,7 @@ def build(_settings: WorkerSettings, path: Path | None) -> Task:
 
     @cache
     def held_out(half: int) -> tuple[Tensor, Tensor]:
-        """Concordance takes a whole set at once, so the task itself parts the tested from the trusted patients."""
+        """One half of the test patients. The task splits them itself, since concordance takes a whole set at once."""
         tests = [table for fold, table in sorted(folds().items()) if fold.startswith("test")]
         if not tests:
             raise TaskError(f"{path / 'train_test_split.csv'} puts no patient in a test fold")
@@ -64,7 +64,7 @@ def cox_loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def concordance(risks: Tensor, labels: Tensor) -> float:
-    """Harrell's: of the pairs in which one patient is known to have died first, the share that the risks put so."""
+    """Harrell's concordance: of the pairs in which one patient died first, the share that the risks order so."""
     risks, times = risks.flatten(), labels.abs()
     died_first = (labels > 0)[:, None] & (times[:, None] < times)
     return float(((risks[:, None] - risks).sign()[died_first].mean() + 1) / 2)

@@ -23,7 +23,7 @@ _MOST_TEST_PASSAGES = 1000
 
 
 class Lstm(nn.Module):
-    """99,328 parameters."""
+    """An LSTM of 99,328 parameters."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ def build(_settings: WorkerSettings, path: Path | None) -> Task:
 
 
 def _text_files(source: Path) -> list[Path]:
-    """By name. Hidden files, second links to a file and the indexes that `fortune` keeps are left out."""
+    """The files by name, without hidden ones, second links to a file or the indexes that `fortune` keeps."""
     if source.is_file():
         return [source]
     files = {
@@ -80,7 +80,7 @@ def _text_files(source: Path) -> list[Path]:
 
 
 def _passages(file: Path) -> tuple[Tensor, Tensor]:
-    """For training and for testing. No token is predicted in two passages, so a worker's halves are disjoint."""
+    """A file's training and test passages. No token is predicted in two, so a worker's halves are disjoint."""
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

@@ -1,37 +1,59 @@
-"""`none`: float32 both ways, which is plain FedAvg."""
+"""The scheme `none`: float32 both ways, which is plain FedAvg."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedsieve_common.arrays import Floats
-from fedsieve_common.codecs.coder import Plain
-from fedsieve_common.codecs.interface import Codec, RoundKey, Share, UploadKey
-from fedsieve_common.codecs.limits import STEP_LIMIT, UPLOAD_LIMIT
-from fedsieve_common.codecs.projection import Space
+from fedsieve_common.codecs.interface import (
+    Aggregate,
+    Codec,
+    Downlink,
+    FixedRate,
+    RoundKey,
+    Shapes,
+    Uplink,
+    UploadKey,
+    model_size,
+)
+from fedsieve_common.codecs.quantizer import STEP_LIMIT, UPLOAD_LIMIT, Float32Coder
+from fedsieve_common.codecs.transforms import Space, check_vector
+from fedsieve_common.config.schema import Compression
 
 
-class Dense(Codec):
-    def screened_space(self, key: RoundKey) -> Space:
-        return Space()
+def dense_codec(settings: Compression, shapes: Shapes) -> Codec:
+    size = model_size(shapes)
+    return Codec(DenseUplink(size), DenseDownlink(size), FixedRate("none: float32 both ways"))
 
-    def upload_limit(self, key: UploadKey) -> int:
-        return Plain().length(self.size)
+
+@dataclass(frozen=True)
+class DenseUplink(Uplink):
+    """Uploads all `size` values as float32."""
+
+    size: int
 
     def encode(self, update: Floats, key: UploadKey) -> bytes:
-        return Plain().encode(self._checked(update), 0, UPLOAD_LIMIT)
+        return Float32Coder().encode(check_vector(update, self.size), 0, UPLOAD_LIMIT)
 
     def decode(self, payload: bytes, key: UploadKey) -> Floats:
-        return Plain().decode(payload, self.size, 0, UPLOAD_LIMIT)
+        return Float32Coder().decode(payload, self.size, 0, UPLOAD_LIMIT)
 
-    def encode_step(
-        self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey, remainder: Floats | None = None
-    ) -> bytes:
-        return Plain().encode(self._checked(aggregate), 0, STEP_LIMIT)
+    def size_limit(self, key: UploadKey) -> int:
+        return Float32Coder().length(self.size)
 
-    def add_step(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:
-        step = Plain().decode(payload, self.size, 0, STEP_LIMIT)
-        np.add(self._checked(target), step if scale == 1 else np.float32(scale) * step, out=target)
+    def space(self, key: RoundKey) -> Space:
+        return Space()
 
-    def describe(self, key: RoundKey) -> str:
-        return "none: float32 both ways"
+
+@dataclass(frozen=True)
+class DenseDownlink(Downlink):
+    """Broadcasts all `size` values as float32. It suits any uplink that decodes to the model's whole space."""
+
+    size: int
+
+    def encode(self, aggregate: Aggregate, key: RoundKey) -> bytes:
+        return Float32Coder().encode(check_vector(aggregate.coordinates, self.size), 0, STEP_LIMIT)
+
+    def apply(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:
+        step = Float32Coder().decode(payload, self.size, 0, STEP_LIMIT)
+        np.add(check_vector(target, self.size), step if scale == 1 else np.float32(scale) * step, out=target)

@@ -1,20 +1,25 @@
-"""What every compression scheme provides to the round logic and to a worker."""
+"""The three roles of a compression scheme: the uplink, the downlink and the rate.
+
+An update is a flat float32 vector: the change in the trainable tensors, one after another in C order.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedsieve_common.arrays import Floats
-from fedsieve_common.config.compression import Compression
+from fedsieve_common.config.schema import Compression
+from fedsieve_common.registry import CODECS
 from fedsieve_common.seeds import derive_seed
 
 # `report` and `status` read messages, and should not wait for Numba to load.
 if TYPE_CHECKING:
-    from fedsieve_common.codecs.projection import Space
+    from fedsieve_common.codecs.transforms import Space
 
 type Bytes = bytes | memoryview
 type Shapes = Sequence[tuple[int, ...]]
@@ -24,7 +29,7 @@ type Restriction = Callable[[Floats, Floats], None]
 
 @dataclass(frozen=True)
 class RoundKey:
-    """What the whole cohort shares in one round."""
+    """The seed and the compression plan that the whole cohort shares in one round."""
 
     seed: int
     plan: bytes = b""
@@ -32,7 +37,7 @@ class RoundKey:
 
 @dataclass(frozen=True)
 class UploadKey:
-    """One part of one worker's update: a half when the round is screened, else the whole."""
+    """Identifies one part of one worker's update: a half when the round is screened, else the whole."""
 
     round: RoundKey
     seed: int  # the worker's, the same for each of its parts
@@ -40,71 +45,129 @@ class UploadKey:
     parts: int
 
     def derive(self, purpose: str) -> int:
-        """A seed of this part's own."""
+        """A seed that is this part's own, and the same at the worker and at the coordinator."""
         return derive_seed(self.seed, purpose, self.part)
 
 
 @dataclass(frozen=True)
-class Share:
-    """An accepted upload and its coefficient in the round's aggregate."""
+class WeightedUpload:
+    """The payload of an accepted part, and its coefficient in the round's aggregate."""
 
     payload: bytes
     key: UploadKey
     coefficient: float
 
 
-class Codec(ABC):
-    """Updates are flat float32 vectors: the trainable tensors, one after another in C order."""
+@dataclass(frozen=True)
+class Aggregate:
+    """What the aggregation rule made of a round's uploads.
 
-    def __init__(self, settings: Compression, shapes: Shapes) -> None:
-        self.settings = settings
-        self.size = sum(math.prod(shape) for shape in shapes)
+    Attributes:
+        coordinates: The aggregate, in the uplink's `space`.
+        uploads: The payloads of which it is the weighted sum, or None if it is no weighted sum.
+        remainder: Any part of `coordinates` that `uploads` do not account for.
+    """
 
-    @abstractmethod
-    def upload_limit(self, key: UploadKey) -> int:
-        """The most bytes that `encode` can return."""
+    coordinates: Floats
+    uploads: Sequence[WeightedUpload] | None = None
+    remainder: Floats | None = None
+
+
+class Uplink(ABC):
+    """How an update travels from a worker to the coordinator."""
 
     @abstractmethod
     def encode(self, update: Floats, key: UploadKey) -> bytes:
-        """Leaves `update` as it is. Raises `PayloadError` if it is not finite."""
+        """The payload of `update`, which is left as it is. Raises `PayloadError` if it is not finite."""
 
     @abstractmethod
     def decode(self, payload: bytes, key: UploadKey) -> Floats:
-        """The finite coordinates that get screened, in a space common to the round. Raises `PayloadError`."""
+        """The finite coordinates, in `space`, that get screened. Raises `PayloadError` on a bad payload."""
 
     @abstractmethod
-    def encode_step(
-        self, aggregate: Floats, shares: Sequence[Share] | None, key: RoundKey, remainder: Floats | None = None
-    ) -> bytes:
-        """The broadcast. `aggregate` is in `decode`'s space; `shares` is None unless it is their weighted sum.
-
-        `remainder` is any part of `aggregate` that the shares do not account for.
-        """
+    def size_limit(self, key: UploadKey) -> int:
+        """The most bytes that `encode` can return. The coordinator refuses a larger upload unread."""
 
     @abstractmethod
-    def add_step(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:
+    def space(self, key: RoundKey) -> Space:
+        """The space of `decode`'s coordinates, which is common to the round."""
+
+
+class Downlink(ABC):
+    """How a round's aggregate travels from the coordinator to every replica."""
+
+    @abstractmethod
+    def encode(self, aggregate: Aggregate, key: RoundKey) -> bytes:
+        """The payload of the broadcast."""
+
+    @abstractmethod
+    def apply(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:
         """Adds `scale` times the decoded broadcast to `target`, with the same bits on every CPU."""
 
-    @abstractmethod
-    def describe(self, key: RoundKey) -> str:
-        """One line on the settings in force. It holds the word WARNING if they are costing accuracy."""
+
+class Rate(ABC):
+    """How many bytes each round gets. Its choice is the `plan` of the round's key."""
 
     @abstractmethod
-    def screened_space(self, key: RoundKey) -> Space:
-        """The space of `decode`'s coordinates."""
-
-    def restriction(self, key: UploadKey) -> Restriction | None:
-        """The space inside which this part must be trained, if the scheme has one."""
-        return None
-
-    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float = 1.0) -> bytes:
-        """The next round's `plan`, from this round's accepted coordinates (for each worker, parts × coordinates).
+    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float) -> bytes:
+        """The next round's plan, from this round's accepted coordinates: for each worker, parts × coordinates.
 
         `gain` is how many times over the server optimizer will come to apply a step.
         """
-        return key.plan
 
-    def _checked(self, vector: Floats) -> Floats:
-        if vector.shape != (self.size,) or vector.dtype != np.float32:
-            raise ValueError(f"expected {self.size:,} float32 values, not {vector.dtype} of shape {vector.shape}")
-        return vector
+    @abstractmethod
+    def describe(self, key: RoundKey) -> str:
+        """One line on the settings in force."""
+
+    def warning(self, key: RoundKey) -> str:
+        """Why the settings in force are costing accuracy; empty if they are not."""
+        return ""
+
+
+@dataclass(frozen=True)
+class FixedRate(Rate):
+    """The rate of a scheme that sends as much in every round."""
+
+    description: str
+
+    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float) -> bytes:
+        return b""
+
+    def describe(self, key: RoundKey) -> str:
+        return self.description
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A compression scheme, set up for one model.
+
+    Attributes:
+        uplink: From an update to its payload, and from that to the coordinates that get screened.
+        downlink: From the aggregate to the broadcast, and from that to the weights.
+        rate: The plan of each round.
+        restriction: For a scheme whose workers train inside a subspace, `restriction(key)` confines a step to it.
+    """
+
+    uplink: Uplink
+    downlink: Downlink
+    rate: Rate
+    restriction: Callable[[UploadKey], Restriction] | None = None
+
+
+def model_size(shapes: Shapes) -> int:
+    """The number of values in an update to tensors of these shapes."""
+    return sum(map(math.prod, shapes))
+
+
+def make_codec(settings: Compression, shapes: Shapes) -> Codec:
+    codec: Codec = CODECS[settings.scheme](settings, shapes)
+    return codec
+
+
+@cache
+def warm_up(settings: Compression) -> None:
+    """Loads or compiles the scheme's kernels, by running one round on a toy model."""
+    codec, update = make_codec(settings, [(128, 128)]), np.ones(128 * 128, np.float32)
+    key = UploadKey(RoundKey(0), seed=0, part=0, parts=2)
+    aggregate = Aggregate(codec.uplink.decode(codec.uplink.encode(update, key), key))
+    codec.downlink.apply(codec.downlink.encode(aggregate, key.round), key.round, update, 1.0)

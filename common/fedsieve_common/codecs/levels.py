@@ -5,10 +5,13 @@ from functools import cache
 import numpy as np
 
 from fedsieve_common.arrays import Doubles, Floats, Integers
-from fedsieve_common.codecs.kernels.codes import CELLS, PRODUCT_UNIT, REACH
-from fedsieve_common.codecs.kernels.jit import Entries
-from fedsieve_common.codecs.kernels.trellis import SUBSETS
+from fedsieve_common.codecs.jit import Entries
 
+CELLS = 4096  # the size of the table that stands in for a search among thresholds
+REACH = 5.0  # the table spans this many standard deviations either way
+# A table entry is the cell's centre times its level in these units, with the code in place of the lowest byte.
+PRODUCT_UNIT = 1 << 26
+SUBSETS = 4  # the trellis deals its levels to this many subsets
 # Slope and bend of the levels from 1 bit up, fitted for the least error on a standard Gaussian.
 SCALAR_CURVES = (
     (1.596, 0.0), (1.792, 0.663), (1.963, 0.776), (2.069, 0.849),
@@ -23,7 +26,7 @@ _CENTRES = (np.arange(CELLS) + 0.5 - CELLS / 2) * (2 * REACH / CELLS)
 
 @cache
 def levels(bits: int, trellis: bool) -> Floats:
-    """Only correctly rounded operations, so every machine gets the same table."""
+    """The values that codes stand for. Every operation is correctly rounded, so all machines get the same bits."""
     slope, bend = (TRELLIS_CURVES if trellis else SCALAR_CURVES)[bits - 1]
     count = 2 ** (bits + trellis)
     even = (2 * np.arange(count) + 1 - count) / count
@@ -32,6 +35,7 @@ def levels(bits: int, trellis: bool) -> Floats:
 
 @cache
 def scalar_table(bits: int) -> Entries:
+    """For each cell, the entry of the nearest level."""
     choices = levels(bits, False)
     codes = _nearest(choices)
     return _entries(_CENTRES * choices[codes], codes)

@@ -14,12 +14,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from fedsieve_common.arrays import Floats
-from fedsieve_common.codecs.coder import Coder, Plain
 from fedsieve_common.codecs.interface import Bytes
-from fedsieve_common.codecs.kernels.blocks import padded
-from fedsieve_common.codecs.limits import STEP_LIMIT
-from fedsieve_common.codecs.projection import add_expansion, project
-from fedsieve_common.codecs.quantizer import Quantizer
+from fedsieve_common.codecs.quantizer import STEP_LIMIT, Coder, Float32Coder, Quantizer
+from fedsieve_common.codecs.transforms import add_expansion, padded, project
 from fedsieve_common.errors import ConfigError, PayloadError
 from fedsieve_common.seeds import derive_seed
 
@@ -43,7 +40,7 @@ class _Format:
     @property
     def coder(self) -> Coder:
         quantizer = Quantizer(self.bits, bool(self.flags & _TRELLIS))
-        return quantizer if quantizer.length(self.width) < Plain().length(self.width) else Plain()
+        return quantizer if quantizer.length(self.width) < Float32Coder().length(self.width) else Float32Coder()
 
     def encode(self, values: Floats) -> bytes:
         if self.width < values.size:

@@ -19,7 +19,7 @@ _PATH_KEYS = ("start_from", "data.path")
 
 
 def load_config(path: Path | None, *overrides: Mapping[str, Any]) -> Config:
-    """Relative paths start beside the file, or in the current folder if they come from `overrides`."""
+    """Reads and validates a config. Relative paths start beside it, or here if they come from `overrides`."""
     table = _anchor_paths(_read_toml(path), path.absolute().parent) if path else {}
     for override in overrides:
         table = _merge(table, _anchor_paths(override, Path.cwd()))

@@ -1,26 +1,152 @@
-"""The settings of a run."""
+"""The settings of a run: a class for each table of the config file."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from fedsieve_common.config.attack import Attack
-from fedsieve_common.config.compression import Compression
-from fedsieve_common.config.detection import Detection
-from fedsieve_common.config.section import Section
-from fedsieve_common.config.server import Server
-from fedsieve_common.config.training import Training
+from fedsieve_common.registry import ATTACKS, CODECS, DETECTORS
 from fedsieve_common.wire.address import Address
 
 MAX_WORKERS = 100_000
 MAX_ROUNDS = 10_000_000
+DEFAULT_RATIO = 256
+FEWEST_SAMPLES = 32  # the fewest trusted samples that a hearing can use
 
+Bits = Literal[1, 2, 3, 4, 5, 6, 7, 8, 32]
 HostAndPort = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
 
 
+class Section(BaseModel):
+    """The base of every table: it is immutable, and refuses unknown keys and numbers that are not finite."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (
+            int,
+            float,
+            int | None,
+            float | None,
+        ):
+            raise ValueError("should be a number")
+        return value
+
+
+class Training(Section):
+    """The `[training]` table: what a worker does in a round."""
+
+    steps: int = Field(default=20, ge=1, le=10_000_000)
+    batch_size: int = Field(default=32, ge=1, le=10_000_000)
+    lr: float = Field(default=0.05, gt=0)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
+    proximal: float = Field(default=0.0, ge=0)  # FedProx's mu
+
+    def lr_factor(self, round_number: int, rounds: int) -> float:
+        """The schedule's factor on the learning rate."""
+        progress = (round_number - 1) / rounds
+        return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
+            self.schedule
+        ]
+
+
+class Compression(Section):
+    """The `[compression]` table."""
+
+    scheme: Annotated[str, AfterValidator(CODECS.checked)] = "subspace"
+    ratio: float = Field(default=DEFAULT_RATIO, ge=1, le=1e9)
+    adaptive: bool | None = None
+    # What is not set by hand is chosen to meet `ratio`.
+    keep: float | None = Field(default=None, gt=0, le=1)
+    bits: Bits | None = None
+    rank: int | None = Field(default=None, ge=1, le=1_000_000_000)
+    rotate: bool = True
+    quantizer: Literal["trellis", "scalar"] = "trellis"
+    broadcast: bool = True
+    broadcast_bits: Bits | None = None
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the rate may change during a run.
+
+        Any rate but the default is the user's choice, and is held unless they say otherwise.
+        """
+        if self.adaptive is None:
+            return self.ratio == DEFAULT_RATIO and self.keep is None
+        return self.adaptive
+
+    @model_validator(mode="after")
+    def _refuse_settings_without_effect(self) -> Self:
+        if self.scheme == "none":
+            return self
+        conflicts = {
+            'rank needs scheme = "low-rank"': self.rank is not None and self.scheme != "low-rank",
+            "set rank or keep, not both": self.rank is not None and self.keep is not None,
+            'rotate = false needs scheme = "sketch"': not self.rotate and self.scheme != "sketch",
+            'adaptive = true needs scheme = "subspace"': self.adaptive and self.scheme != "subspace",
+            "adaptive = true chooses keep itself; remove one of them": self.adaptive and self.keep is not None,
+            "broadcast_bits needs broadcast = true": self.broadcast_bits is not None and not self.broadcast,
+        }
+        for mend, found in conflicts.items():
+            if found:
+                raise ValueError(mend)
+        return self
+
+
+class Server(Section):
+    """The `[server]` table: the optimizer that every replica runs on the decoded broadcast."""
+
+    optimizer: Literal["sgd", "momentum", "adam"] = "sgd"
+    lr: float | None = Field(default=None, gt=0)  # 1, or 0.01 for Adam, whose steps do not scale with the update
+    momentum: float = Field(default=0.9, ge=0, lt=1)  # also Adam's first decay rate
+    beta2: float = Field(default=0.99, ge=0, lt=1)
+    epsilon: float = Field(default=1e-3, ge=1e-12)
+
+
+class Detection(Section):
+    """The `[detection]` table."""
+
+    method: Annotated[str, AfterValidator(DETECTORS.checked)] = "bymi-pooled"
+    fdr: float = Field(default=0.1, ge=0.001, lt=1)
+    tolerance: float = Field(default=1.0, ge=0, le=1e9)
+    trusted: tuple[str, ...] = ()
+    reference_samples: int = Field(default=256, ge=0, le=1_000_000)  # the most that a hearing uses
+    assumed_share: float = Field(default=0.2, gt=0, lt=0.5)  # of Byzantine workers; the default method needs none
+
+    @field_validator("reference_samples")
+    @classmethod
+    def _enough_or_none(cls, count: int) -> int:
+        if 0 < count < FEWEST_SAMPLES:
+            raise ValueError(f"a hearing needs {FEWEST_SAMPLES} samples; raise it, or set 0 for no hearings")
+        return count
+
+
+class Attack(Section):
+    """The `[attack]` table, which only `run` and `simulate` read."""
+
+    kind: Annotated[str, AfterValidator(ATTACKS.checked)]
+    workers: int = Field(default=1, ge=0)
+    strength: float | None = Field(default=None, gt=0, le=1e9)
+    disguise: bool = False
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        # Only then is the attack's code loaded, and torch with it.
+        if self.disguise or self.strength is not None:
+            ATTACKS[self.kind].check_options(self)
+        return self
+
+
 class Data(Section):
+    """The `[data]` table."""
+
     split: str = "iid"
     path: Path | None = None
 
@@ -34,6 +160,8 @@ class Data(Section):
 
 
 class Network(Section):
+    """The `[network]` table."""
+
     listen: HostAndPort = "[::]:7433"
     advertise: HostAndPort | None = None
     metrics: Annotated[str, AfterValidator(lambda text: text if text == "off" else str(Address.parse(text)))] = (
@@ -44,7 +172,7 @@ class Network(Section):
 
 
 class WorkerSettings(Section):
-    """What the coordinator tells every worker."""
+    """The settings that the coordinator sends to every worker."""
 
     format: Literal[1] = 1
     rounds: int
@@ -57,6 +185,8 @@ class WorkerSettings(Section):
 
 
 class Config(Section):
+    """A whole config file."""
+
     task: str = Field(min_length=1)
     rounds: int = Field(ge=1, le=MAX_ROUNDS)
     workers: int = Field(ge=1, le=MAX_WORKERS)

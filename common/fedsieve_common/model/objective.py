@@ -89,7 +89,7 @@ def as_metrics(values: object, origin: str) -> dict[str, float]:
 
 
 def _loss_if_known(task: Task, model: nn.Module, batch: Any) -> dict[str, float]:
-    """A task with a loop and metrics of its own need not have a loss that fedsieve can compute."""
+    """The batch's loss. A task with a loop and metrics of its own need not have one that fedsieve can compute."""
     try:
         return {"loss": float((task.loss or default_loss)(model, batch))}
     except NoDefaultLoss:
@@ -99,7 +99,7 @@ def _loss_if_known(task: Task, model: nn.Module, batch: Any) -> dict[str, float]
 
 
 def _accuracy(outputs: list[Any], batch: Any) -> dict[str, tuple[float, int]]:
-    """With the number of labels that it counts. Negative labels mark padding."""
+    """A classifier's accuracy on the batch, and the number of labels counted. Negative labels mark padding."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else _class_labels(batch)
     if len(outputs) != 1 or not isinstance(labels, Tensor) or labels.is_floating_point():
         return {}

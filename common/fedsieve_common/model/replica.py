@@ -1,24 +1,29 @@
-"""The copy of the global model that every participant keeps bit-identical."""
+"""The copy of the global model that every participant keeps bit-identical, and the optimizer that updates it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
 import xxhash
 
-from fedsieve_common.codecs.interface import RoundKey
-from fedsieve_common.codecs.registry import make_codec
-from fedsieve_common.config.schema import WorkerSettings
+from fedsieve_common.arrays import Floats
+from fedsieve_common.codecs.interface import RoundKey, make_codec
+from fedsieve_common.config.schema import Server, WorkerSettings
 from fedsieve_common.errors import PayloadError
 from fedsieve_common.files import Blob
-from fedsieve_common.messages import Stamp, Step
+from fedsieve_common.messages import ModelVersion, Step
 from fedsieve_common.model.buffers import BufferCodec
 from fedsieve_common.model.layout import Layout
-from fedsieve_common.model.server_optimizer import ServerOptimizer
+
+_CHUNK = 1 << 15  # temporaries of this many values stay in the cache
+_STATE_VECTORS = {"sgd": 0, "momentum": 1, "adam": 2}
 
 
 class Replica:
-    """Weights are float32 on the CPU whatever the model's dtype and device: small steps round away in bfloat16."""
+    """The global model as flat arrays.
+
+    Weights are float32 on the CPU whatever the model's dtype and device, since small steps round away in bfloat16.
+    """
 
     def __init__(self, layout: Layout, settings: WorkerSettings) -> None:
         self.codec = make_codec(settings.compression, layout.shapes)
@@ -36,7 +41,8 @@ class Replica:
         )
 
     def apply(self, step: Step) -> None:
-        add_step = partial(self.codec.add_step, step.payload, RoundKey(step.seed, self.plan))
+        """Takes one round's broadcast."""
+        add_step = partial(self.codec.downlink.apply, step.payload, RoundKey(step.seed, self.plan))
         self.optimizer.step(self.weights, add_step, step.round)
         if step.buffers:
             change = self.buffer_codec.decode(step.buffers)
@@ -46,7 +52,7 @@ class Replica:
         self.round, self.plan = step.round, step.next_plan
 
     def sections(self) -> list[memoryview]:
-        """The memory of a snapshot, in order."""
+        """The arrays that make up a snapshot, in order."""
         arrays = (self.weights, self.optimizer.state, self.buffers, self.counters)
         return [array.view(np.uint8).data for array in arrays]
 
@@ -57,8 +63,8 @@ class Replica:
     def digest(self) -> int:
         return digest_of(self.sections())
 
-    def stamp(self) -> Stamp:
-        return Stamp(self.round, self.digest(), self.plan)
+    def version(self) -> ModelVersion:
+        return ModelVersion(self.round, self.digest(), self.plan)
 
     def write_at(self, offset: int, chunk: Blob) -> None:
         """Copies in part of a snapshot; `adopt` completes it."""
@@ -68,10 +74,11 @@ class Replica:
             target[:] = rest[: len(target)]
             rest, offset = rest[len(target) :], max(0, offset - len(section))
 
-    def adopt(self, stamp: Stamp) -> None:
-        if self.digest() != stamp.digest:
-            raise PayloadError(f"the snapshot of round {stamp.round} does not match its digest")
-        self.round, self.plan = stamp.round, stamp.plan
+    def adopt(self, version: ModelVersion) -> None:
+        """Checks a snapshot that `write_at` has copied in, and takes its round and plan."""
+        if self.digest() != version.digest:
+            raise PayloadError(f"the snapshot of round {version.round} does not match its digest")
+        self.round, self.plan = version.round, version.plan
 
 
 def digest_of(blobs: Iterable[Blob]) -> int:
@@ -79,3 +86,67 @@ def digest_of(blobs: Iterable[Blob]) -> int:
     for blob in blobs:
         digest.update(blob)
     return digest.intdigest()
+
+
+class ServerOptimizer:
+    """SGD, momentum or Adam on the decoded broadcast.
+
+    Each operation is one correctly rounded NumPy call, so replicas on different CPUs keep the same bits.
+    """
+
+    def __init__(self, settings: Server, size: int) -> None:
+        self._settings = settings
+        self._lr = settings.lr or (0.01 if settings.optimizer == "adam" else 1.0)
+        self.state: Floats = np.zeros(_STATE_VECTORS[settings.optimizer] * size, np.float32)
+
+    def step(self, weights: Floats, add_step: Callable[[Floats, float], None], round_number: int) -> None:
+        """Updates `weights`. `add_step(target, scale)` adds the scaled broadcast; if it raises, nothing has changed."""
+        if self._settings.optimizer == "sgd":
+            add_step(weights, self._lr)
+            return
+        update = np.zeros_like(weights)
+        add_step(update, 1.0)
+        state = self.state.reshape(-1, weights.size)
+        for start in range(0, weights.size, _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            if self._settings.optimizer == "momentum":
+                weights[chunk] += self._momentum(update[chunk], state[0, chunk])
+            else:
+                weights[chunk] += self._adam(update[chunk], state[0, chunk], state[1, chunk], round_number)
+
+    def gain(self, round_number: int) -> float:
+        """How many times over this round's broadcast will be applied in the end, its noise included."""
+        settings = self._settings
+        if settings.optimizer != "adam":
+            return self._lr / (1 - settings.momentum) if settings.optimizer == "momentum" else self._lr
+        if round_number == 1:
+            return 1.0  # unknown until Adam has seen a step
+        square = self.state[self.state.size // 2 :].mean(dtype=np.float64) / (
+            1 - _power(settings.beta2, round_number - 1)
+        )
+        return float(self._lr / (np.sqrt(square) + settings.epsilon))
+
+    def _momentum(self, update: Floats, velocity: Floats) -> Floats:
+        velocity *= np.float32(self._settings.momentum)
+        velocity += update
+        return np.float32(self._lr) * velocity
+
+    def _adam(self, update: Floats, mean: Floats, square: Floats, round_number: int) -> Floats:
+        first, second = self._settings.momentum, self._settings.beta2
+        mean *= np.float32(first)
+        mean += np.float32(1 - first) * update
+        square *= np.float32(second)
+        square += np.float32(1 - second) * (update * update)
+        spread = np.sqrt(square / np.float32(1 - _power(second, round_number))) + np.float32(self._settings.epsilon)
+        change: Floats = np.float32(self._lr / (1 - _power(first, round_number))) * mean / spread
+        return change
+
+
+def _power(base: float, exponent: int) -> float:
+    """`base ** exponent`, by squaring. The C library's `pow` may differ between machines in its last bit."""
+    result = 1.0
+    for bit in f"{exponent:b}":
+        result *= result
+        if bit == "1":
+            result *= base
+    return result

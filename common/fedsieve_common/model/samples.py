@@ -31,6 +31,8 @@ from fedsieve_common.errors import TaskError
 _GATHER_BYTES = 1 << 20
 _LOADER_SETTINGS = ("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor", "pin_memory")
 
+type BatchTransform = Callable[[Any], Any]
+
 
 class Samples:
     """A map-style dataset. If the task gives a DataLoader, its samples, collate function and processes are used."""
@@ -85,25 +87,30 @@ class Samples:
 
 @dataclass(frozen=True)
 class Batches:
-    """What a task's own `train` iterates over: this half's batches, with the round and its learning rate."""
+    """What a task's own `train` iterates over: this part's batches, already on the device.
+
+    Attributes:
+        round: The round, from 1.
+        lr: The round's learning rate, after the schedules.
+    """
 
     samples: Samples
     rows: Sequence[Integers]
     device: torch.device
     round: int
     lr: float
-    alter: Callable[[Any], Any] | None = None
+    transform: BatchTransform | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __iter__(self) -> Iterator[Any]:
         batches = self.samples.batches(self.rows, self.device)
-        return map(self.alter, batches) if self.alter else batches
+        return map(self.transform, batches) if self.transform else batches
 
 
 def _samples_of(loader: DataLoader[Any], origin: str) -> Any:
-    """fedsieve draws the batches, so a sampler can say only which samples are the site's."""
+    """A loader's samples. fedsieve draws the batches, so a sampler can say only which samples are the site's."""
     sampler = loader.sampler
     if isinstance(loader.dataset, IterableDataset):
         return loader.dataset

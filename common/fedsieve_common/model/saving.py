@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.files import replacing
-from fedsieve_common.model.binding import Binding
-from fedsieve_common.model.building import find_slots
+from fedsieve_common.model.binding import Binding, find_slots
 from fedsieve_common.text import printable
 
 
 def save_replica(binding: Binding, path: Path) -> None:
-    """Every key of the `state_dict`, tied ones too, so that a strict `load_state_dict` takes the file."""
+    """Saves the replica as safetensors, with tied keys too, so that a strict `load_state_dict` takes the file."""
     binding.load()
     tensors, storages = {}, set()
     for name, tensor in binding.model.state_dict().items():

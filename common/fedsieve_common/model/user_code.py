@@ -1,4 +1,4 @@
-"""Calling a task's functions: seeded, and with their exceptions told apart from ours."""
+"""Calls into a task's functions, with seeded generators and with their exceptions told apart from fedsieve's."""
 
 import random
 import traceback
@@ -7,14 +7,18 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import nn
 
-from fedsieve_common.errors import FedsieveError, TaskError
+from fedsieve_common.errors import ConfigError, FedsieveError, TaskError
+from fedsieve_common.seeds import derive_seed
+from fedsieve_common.task import Task
 
 _HAS_MPS = torch.backends.mps.is_available()
 
 
 @contextmanager
 def user_code(doing: str) -> Iterator[None]:
+    """Turns an exception of the task's into a `TaskError` that says what was being done."""
     try:
         yield
     except FedsieveError:
@@ -24,7 +28,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def user_traceback(error: BaseException) -> str:
-    """Where the task's own code failed, less the frames that led there; empty if it was not the cause."""
+    """The traceback within the task's own code; empty if that was not the cause."""
     if not isinstance(error, TaskError) or error.__cause__ is None:
         return ""
     frames = error.__cause__.__traceback__
@@ -59,3 +63,17 @@ def generators_restored() -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+
+
+def build_model(task: Task, seed: int, device: str) -> nn.Module:
+    """The task's model. A seed gives the same weights on like machines, which then need no download."""
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ConfigError(f'device = "{device}" is not usable here: {str(error).splitlines()[0]}') from None
+    seed_generators(derive_seed(seed, "model"))
+    with user_code("model()"):
+        model = task.model()
+        if not isinstance(model, nn.Module):
+            raise TaskError(f"model() returned a {type(model).__name__}; it should return a torch.nn.Module")
+        return model.to(device)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fedsieve_common.codecs.interface import RoundKey
 from fedsieve_common.errors import PayloadError
 from fedsieve_common.files import Blob
-from fedsieve_common.messages import Failure, Job, Stamp, Step, Update
+from fedsieve_common.messages import Failure, Job, ModelVersion, Step, Update
 from fedsieve_proto import fedsieve_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
@@ -26,6 +26,10 @@ class Message:
     header: pb.Frame
     body: Iterable[Blob] = ()
     size: int = 0
+
+    @property
+    def kind(self) -> str:
+        return str(self.header.WhichOneof("header"))
 
     def frames(self) -> Iterator[bytes]:
         frame = pb.Frame()
@@ -114,8 +118,10 @@ def read_step(header: pb.Step, body: bytes) -> Step:
     return Step(header.round, header.round_seed, body[:split], body[split:], header.next_plan, header.digest)
 
 
-def snapshot_message(stamp: Stamp, body: Iterable[Blob], size: int) -> Message:
-    return Message(pb.Frame(snapshot=pb.Snapshot(round=stamp.round, digest=stamp.digest, plan=stamp.plan)), body, size)
+def snapshot_message(version: ModelVersion, body: Iterable[Blob], size: int) -> Message:
+    return Message(
+        pb.Frame(snapshot=pb.Snapshot(round=version.round, digest=version.digest, plan=version.plan)), body, size
+    )
 
 
 def _chunks(pieces: Iterable[Blob]) -> Iterator[bytes]:

@@ -5,8 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationError
 
-from fedsieve_common.config.schema import HostAndPort
-from fedsieve_common.config.section import Section
+from fedsieve_common.config.schema import HostAndPort, Section
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.files import read_typed_file, write_secret
 

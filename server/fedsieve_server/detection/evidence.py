@@ -1,36 +1,42 @@
-"""What a round shows of each worker under `bymi-pooled`, and how far an honest site may differ."""
+"""The first question of `bymi-pooled`: who differs from the cohort, and by more than honest sites may?"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from fedsieve_common.arrays import Bools, Doubles
-from fedsieve_server.detection.cloud import Deviations
-from fedsieve_server.detection.constants import APART, FAR, NEWEST, PLAUSIBLE, TELLING
-from fedsieve_server.detection.geometry import shrinkage
-from fedsieve_server.detection.memos import HARMFUL, Records, Scales
-from fedsieve_server.detection.scores import Allowances, Scores, score
+from fedsieve_common.config.schema import Detection
+from fedsieve_server.detection.constants import APART, FAR, NEWEST, PLAUSIBLE, TELLING, UNEVEN
+from fedsieve_server.detection.geometry import Deviations, Halves, lowest, median, median_deviation, shrinkage
+from fedsieve_server.detection.history import HARMFUL, History, Records, Scales
+from fedsieve_server.detection.scores import Allowances, Scores, benjamini_hochberg, score
 
-_TORN = 1e4  # a ratio of squared lengths
+_CANCELLING = 1e4  # the ratio of squared lengths past which a worker's halves count as cancelling
+_MOST_PASSES = 4
+_MOST_LAG = 2 * PLAUSIBLE  # the most that one round adds to a running mean
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """What one round shows of each worker. A property that marks workers has a Boolean for each."""
+
     means: Deviations
     noises: Deviations
-    strict: Scores  # against "its data is like everyone's"
-    pool: Doubles
+    strict: Scores  # under the hypothesis that every site draws from one distribution
+    pool: Doubles  # the null scores of this round and recent ones
     named: Bools  # the strict scores that pass Benjamini-Hochberg
     outlying: Bools  # those that would pass even against the spread between sites
-    twins: Bools  # whose update is all but another's
+    twins: Bools  # the workers whose update is nearly a copy of another's
     balance: Doubles  # the lag that each site's distance explains
     lenience: float  # the share of the allowances that this federation gets
     uniformity: float  # 1 where sites are all alike, and 0 where the allowances are whole or `tolerance` is 2
     excused: Doubles  # the squared distance that each site's own noise explains
     noisiness: Doubles  # in a uniform federation, by how many times a site is noisier than the rest; otherwise 1
     scales: Scales  # this round's own, for its memo
-    records: Records  # which the hearings go on to change
+    records: Records  # each worker's running record; the hearings change it
 
     @property
     def deviation(self) -> Doubles:
@@ -38,33 +44,35 @@ class Evidence:
 
     @property
     def apart(self) -> Bools:
-        """Who stands out of the crowd, now or of late."""
+        """Marks the workers that stand out of the crowd, now or of late."""
         return np.asarray(np.maximum(self.records["level"], self.means.level) > math.log(APART))
 
     @property
     def lagging(self) -> Bools:
-        """Who has of late pulled against the others, by more than chance makes of a running mean."""
+        """Marks those that have of late pulled against the others, by more than chance makes of a running mean."""
         return np.asarray(self.records["lag"] > _chance_lag())
 
     @property
     def idle(self) -> Bools:
-        """Who has sent nothing but zeros. An honest site may do so at times, as Cox's model does without a death."""
+        """Marks those that have only ever sent zeros. An honest site may do so at times, as under Cox's loss."""
         return np.asarray(~self.records["trained"])
 
     @property
-    def torn(self) -> Bools:
-        """Whose halves lie absurdly far apart, and yet cancel. Their rounding errors would swamp everyone else."""
-        return self.noises.distance > _TORN * np.maximum(self.means.distance, self.means.typical + self.noises.typical)
+    def cancelling(self) -> Bools:
+        """Marks those whose halves are huge and cancel. Their rounding errors would swamp everyone else."""
+        return self.noises.distance > _CANCELLING * np.maximum(
+            self.means.distance, self.means.typical + self.noises.typical
+        )
 
     @property
     def harmful(self) -> Bools:
-        """Who has been shown to raise the loss on the trusted samples. A far site needs less showing."""
+        """Marks those shown to raise the loss on the trusted samples. The bar is lower for a far site."""
         bar = np.clip(PLAUSIBLE * np.sqrt(FAR) * np.exp(-self.records["excess"] / 2), TELLING, PLAUSIBLE)
         return np.asarray(self.records["credit"] < -np.where(self.records["standing"] == HARMFUL, TELLING, bar))
 
     @property
     def suspect(self) -> Bools:
-        """Who is due a hearing."""
+        """Marks those that are due a hearing."""
         return self.named | self.lagging | self.harmful
 
     def shares(self, trusted: Bools) -> Doubles:
@@ -80,7 +88,7 @@ class Evidence:
         return np.array([shrinkage(self.means.distance, radius), *like])
 
     def lenient(self, can_hear: bool) -> Scores:
-        """Against "it differs no more than honest sites here may". A site that does harm loses that allowance."""
+        """The scores after the allowances for honest differences between sites, which a harmful site loses."""
         means, harmful = self.means, self.harmful
         lenience = np.where(harmful, 0, self.lenience)
 
@@ -117,3 +125,117 @@ class Evidence:
 
 def _chance_lag() -> float:
     return PLAUSIBLE * math.sqrt(NEWEST / (2 - NEWEST))
+
+
+def examine(halves: Halves, names: Sequence[str], settings: Detection, history: History) -> Evidence:
+    """Scores a cohort of three workers or more against the null, with a centre that attackers cannot drag."""
+    means, differences = halves
+    empty = (means.lengths == 0) & (median(means.lengths) > 0)
+    upper_spread = differences.upper_spread
+    twins, copies = differences.twins(means, history.mean_scales(Scales(0, 0, 0, upper_spread)).upper_spread)
+    records, noise = history.latest(names), median(differences.lengths)
+
+    def without(suspects: Bools, radius: float = APART**2) -> Evidence:
+        of_means, of_noises = (points.deviations(suspects, copies, noise, radius) for points in (means, differences))
+        heterogeneity = _heterogeneity(of_means, of_noises, records["level"])
+        scales = Scales(of_means.spread, of_noises.spread, heterogeneity, upper_spread)
+        return _score_cohort(of_means, of_noises, scales, empty, twins, records, settings, history)
+
+    # Attackers drag the centre and widen the spread, so both are estimated again without those found.
+    evidence, suspects = _iterate(without, records["standing"] < 0, lambda found: found.outlying)
+    unexplained = suspects & ~evidence.harmful & ~twins
+    if _is_population(unexplained) and evidence.scales.heterogeneity > UNEVEN:
+        # The rest is not uniform either. The centre has slid into the larger of two populations, so start again.
+        evidence, _ = _iterate(partial(without, radius=FAR), suspects & ~unexplained, _few_outlying)
+    return evidence
+
+
+def _iterate(
+    without: Callable[[Bools], Evidence], suspects: Bools, suspected: Callable[[Evidence], Bools]
+) -> tuple[Evidence, Bools]:
+    """Estimates again without the suspects, who are a minority, until that finds no others."""
+    for _ in range(_MOST_PASSES):
+        evidence = without(suspects)
+        found = suspected(evidence) | evidence.harmful
+        found &= lowest(np.where(found, -evidence.strict.highest, np.inf), (len(found) - 1) // 2)
+        if np.array_equal(found, suspects):
+            break
+        suspects = found
+    return evidence, suspects
+
+
+def _is_population(workers: Bools) -> bool:
+    return int(workers.sum()) > math.ceil(len(workers) / 4)
+
+
+def _few_outlying(evidence: Evidence) -> Bools:
+    few = evidence.outlying & evidence.apart
+    return evidence.outlying & (evidence.twins | (few & (not _is_population(few))))
+
+
+def _score_cohort(
+    means: Deviations,
+    noises: Deviations,
+    scales: Scales,
+    empty: Bools,
+    twins: Bools,
+    before: Records,
+    settings: Detection,
+    history: History,
+) -> Evidence:
+    spread, noise_spread, heterogeneity, _ = history.mean_scales(scales)
+    means, noises = replace(means, spread=spread), replace(noises, spread=noise_spread)
+    # A smooth step, so that the trace of heterogeneity that chance gives a uniform federation allows next to nothing.
+    uneven = float(np.clip(heterogeneity / UNEVEN, 0, 1))
+    lenience = settings.tolerance * uneven**2 * (3 - 2 * uneven)
+    # A small site is noisy in every round, and so lies further out.
+    own_noise = np.minimum(np.exp(np.nan_to_num(before["noise_level"]), dtype=np.float64), noises.plausible_ratio)
+
+    null, strict, records = score(noises, means), score(means, noises), before.copy()
+    least_spread = min(spread, noise_spread)
+    records["null_level"] = null.alone * least_spread
+    records["null_other"] = np.maximum(null.bloc, null.lag)
+    levels = {"level": means.level, "noise_level": noises.level, "excess": np.log(means.distance / noises.typical)}
+    for field, level in levels.items():
+        records[field] = np.where(np.isnan(before[field]), level, before[field] + NEWEST * (level - before[field]))
+    # A model that has settled between the sites leaves each one pulling against the mean of the rest.
+    balance = lenience * means.distance / (len(empty) - 1)
+    records["lag"] += NEWEST * (
+        np.clip((means.lag - balance) / means.lag_spread, -_MOST_LAG, _MOST_LAG) - before["lag"]
+    )
+    records["trained"] |= ~empty
+    lately = np.exp(records["noise_level"], dtype=np.float64)
+    uniformity = min(settings.tolerance, 1) * (1 - min(lenience, 1))
+    noisiness = np.where((noises.plausible_ratio < lately) & (lately < FAR), lately**uniformity, 1)
+    # What the operator adds to the default tolerance holds in a uniform federation too: a tenth of a noise each.
+    granted = max(settings.tolerance - 1, 0) / 10
+    pool = history.pool(records, least_spread)
+    return Evidence(
+        means=means,
+        noises=noises,
+        strict=strict,
+        pool=pool,
+        named=benjamini_hochberg(strict.highest, pool, settings.fdr)[0],
+        outlying=benjamini_hochberg(replace(strict, alone=means.level / spread).highest, pool, settings.fdr)[0],
+        twins=twins,
+        # A site at the distance that the operator grants may lie straight against the mean.
+        balance=balance + math.sqrt(granted * noises.typical * means.mean_square),
+        lenience=max(lenience, granted / FAR),
+        excused=min(settings.tolerance, 1) * np.maximum(own_noise - 1, 0) * noises.typical,
+        uniformity=uniformity * float(np.clip(2 - settings.tolerance, 0, 1)),
+        noisiness=noisiness,
+        scales=scales,
+        records=records,
+    )
+
+
+def _heterogeneity(means: Deviations, noises: Deviations, levels: Doubles) -> float:
+    """How unlike the core's sites are: 0 in expectation if they draw from one distribution.
+
+    It is the sum of two signs. One is how far the typical distance exceeds the noise. The other is the variance of log
+    distance that lasts from round to round, by Gnanadesikan and Kettenring's robust covariance.
+    """
+    known = means.core & ~np.isnan(levels)
+    now, before = means.level[known], levels[known]
+    lasting = (median_deviation(now + before) ** 2 - median_deviation(now - before) ** 2) / 4 if known.any() else 0
+    return float(np.log(means.typical / noises.typical) + lasting)

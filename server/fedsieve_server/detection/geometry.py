@@ -1,13 +1,20 @@
-"""Distances and centres of float32 rows, in time linear in their number."""
+"""Distances, centres and inner products of a cohort's updates, in time linear in their number."""
+
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedsieve_common.arrays import Bools, Doubles, Floats
+from fedsieve_common.arrays import Bools, Doubles, Floats, Integers
+from fedsieve_server.detection.constants import FAR, PLAUSIBLE
 
 MAD_TO_DEVIATION = 1.4826  # for normal values
 _GAP_TO_DEVIATION = 1.0484
 _LARGEST = float(np.finfo(np.float32).max)
 _MAX_STEPS = 100
+_LEAST_SPREAD = 1e-6  # keeps a cohort of equal updates from dividing by 0
+_MOST_LANDMARKS = 128  # each worker is compared with at most this many others
 _CACHED_VALUES = 1 << 17  # float32s that fit in a core's cache
 
 
@@ -18,7 +25,7 @@ def squares(rows: Floats) -> Doubles:
 
 
 def median(values: Doubles) -> float:
-    """As `np.median`, whose overhead would be most of a small round's screening."""
+    """The median. The overhead of `np.median` would be most of a small round's screening."""
     ordered = np.sort(values)
     return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
 
@@ -29,7 +36,7 @@ def median_deviation(values: Doubles) -> float:
 
 
 def column_medians(values: Doubles) -> Doubles:
-    """Leaves out NaNs, several times as fast as `np.nanmedian`."""
+    """Each column's median without its NaNs, several times as fast as `np.nanmedian`."""
     ordered, columns = np.sort(values, axis=0), np.arange(values.shape[1])
     count = len(values) - np.isnan(values).sum(axis=0)
     return np.asarray((ordered[count // 2, columns] + ordered[(count - 1) // 2, columns]) / 2, np.float64)
@@ -113,7 +120,7 @@ def geometric_shares(rows: Floats) -> Doubles:
 
 
 def inner_products(rows: Floats, others: Floats) -> Doubles:
-    """Finite even where float32 overflows."""
+    """`rows @ others.T`, finite even where float32 overflows."""
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(np.nan_to_num(rows @ others.T, copy=False), np.float64)
 
@@ -122,3 +129,153 @@ def pairwise_deviation(values: Doubles) -> float:
     """The standard deviation of normal values, from their median gap (Shamos). Of three or four, it beats the MAD."""
     places = np.arange(len(values))
     return _GAP_TO_DEVIATION * median(np.abs(values - values[:, None])[places > places[:, None]])
+
+
+@dataclass(frozen=True)
+class Deviations:
+    """How each worker departs from the mean of the core, in squared lengths and inner products."""
+
+    core: Bools
+    distance: Doubles  # squared, from the mean of the rest of the core
+    typical: float  # the core's median distance
+    spread: float  # the core's standard deviation of log distance
+    shared: Doubles  # workers × landmarks: the inner product of two deviations, less the core's median
+    shared_spread: Doubles  # by landmark, the core's standard deviation of that
+    gap: Doubles  # workers × landmarks: half the squared distance between the two
+    landmark_distance: Doubles
+    cosine: float  # the standard deviation of the cosine between two of the core's deviations
+    lag: Doubles  # the inner product with the reverse of the core's mean, less the core's median
+    lag_spread: float
+    mean_square: float  # of the core's mean
+
+    @property
+    def level(self) -> Doubles:
+        return np.log(self.distance / self.typical)
+
+    @property
+    def plausible_ratio(self) -> float:
+        """The largest ratio of a squared distance to the typical one that chance explains."""
+        return float(np.exp(PLAUSIBLE * self.spread))
+
+
+class PointSet:
+    """A point for each worker. It takes all its inner products at once, so later work is free of the model's size."""
+
+    def __init__(self, points: Floats, landmarks: Integers, centre: Floats | None = None) -> None:
+        """Overwrites `points`. Each is compared with the `landmarks` alone, which keeps the cost linear.
+
+        With a `centre`, the points are moved so that their geometric median lies there.
+        """
+        self.lengths = squares(points)
+        # One point, before and after the move to the origin, tells where the geometric median was.
+        middling = int(np.argsort(self.lengths)[len(points) // 2])
+        before = points[middling].copy()
+        _, self._squares = recentre(points, self.lengths)
+        self.centre = before - points[middling] if centre is None else centre
+        self._along_centre = inner_products(points, self.centre)
+        self._centre_square = float(squares(self.centre[None])[0])
+        self._landmarks = landmarks
+        self._products = inner_products(points, points if len(landmarks) == len(points) else points[landmarks])
+        self._gap = (self._squares[:, None] + self._squares[landmarks]) / 2 - self._products
+        # Differences below float32's resolution of the points are rounding, not evidence.
+        self._resolution = max(1e-12 * median(self.lengths), 1e-60)
+        self._levels = np.log(np.maximum(self.lengths, self._resolution))
+
+    @property
+    def upper_spread(self) -> float:
+        """The standard deviation of log length, from the longer half alone, since forged updates have little noise."""
+        levels = np.sort(self._levels)
+        return MAD_TO_DEVIATION * (median(levels[len(levels) // 2 :]) - median(levels))
+
+    def twins(self, means: PointSet, spread: float) -> tuple[Bools, Bools]:
+        """Marks the workers whose halves both lie nearer to a landmark's than noise of this `spread` allows.
+
+        Call it on the differences. The second array leaves out the first of each set. Those are the copies, which would
+        make the cohort seem tighter than it is, and the sites that differ seem further out.
+        """
+        levels = self._levels
+        nearest = 2 * np.exp(median(levels) - PLAUSIBLE * spread)
+        turn = np.full(len(levels), len(levels))
+        turn[self._landmarks] = np.arange(len(self._landmarks))
+        # Everyone lies near a landmark that has no noise, and that makes nobody its twin.
+        as_noisy = levels[self._landmarks] >= levels[:, None] - PLAUSIBLE * spread
+        pairs, later_by = (self._gap + means._gap < nearest) & as_noisy, turn[:, None] - turn[self._landmarks]
+        return np.any(pairs & (later_by != 0), axis=1), np.any(pairs & (later_by > 0), axis=1)
+
+    def deviations(self, suspects: Bools, copies: Bools, noise: float, radius: float) -> Deviations:
+        """How each worker departs from the core: a majority near the geometric median, less `suspects` and `copies`.
+
+        Near is within `radius` times the median squared distance. `noise` is a typical squared sampling noise.
+        """
+        landmarks = self._landmarks
+        # Copies and their original may be a majority, which leaves only the others to show the scale.
+        without_copies = min(median(self._squares[~copies]), FAR * noise)
+        ratios = self._squares / max(median(self._squares), without_copies, self._resolution)
+        core = (ratios <= radius) & ~suspects & ~copies
+        order = np.lexsort((ratios[landmarks], copies[landmarks], ratios[landmarks] > FAR, ~core[landmarks]))
+        core[landmarks[order[: len(landmarks) // 2 + 1]]] = True
+        in_core = core[landmarks]
+        count = int(in_core.sum())
+        share = np.zeros(len(core))
+        share[landmarks[in_core]] = 1 / count
+        along = self._products[:, in_core].mean(axis=1)
+        offset = float(share @ along)
+        from_mean = np.maximum(self._squares - 2 * along + offset, self._resolution)
+        # A member pulls the mean towards itself, and an outsider sees the mean's own noise. Undo both.
+        distance = from_mean / np.where(share > 0, 1 - share, 1 + 1 / count)
+        typical = median(distance[core])
+
+        products = self._products - along[:, None] - along[landmarks] + offset
+        products[landmarks, np.arange(len(landmarks))] = np.nan
+        among_core = products[landmarks[in_core]]
+        middle = column_medians(among_core)
+        reach = np.sqrt(typical * distance[landmarks])
+        cosines = column_medians(np.abs(among_core))[in_core] / reach[in_core]
+        cosine = max(MAD_TO_DEVIATION * median(cosines), _LEAST_SPREAD)
+
+        def steadied(spread: Doubles | float, usual: Doubles | float) -> Doubles:
+            """A spread, shrunk towards the usual one as if by two more workers, since a few cannot show it."""
+            return np.asarray(np.sqrt(((count - 1) * np.square(spread) + 2 * np.square(usual)) / (count + 1)))
+
+        along_mean = self._along_centre + along
+        lag = (share @ along_mean - along_mean + from_mean * share / (1 - share)) / (1 - share)
+        mean_square = max(self._centre_square + 2 * float(share @ self._along_centre) + offset, typical / count)
+        return Deviations(
+            core=core,
+            distance=distance,
+            typical=typical,
+            # Two workers lie equally far from their mean, and show no spread. That of two dimensions stands in.
+            spread=max(pairwise_deviation(np.log(distance[landmarks[in_core]])), _LEAST_SPREAD) if count > 2 else 1.0,
+            shared=np.where(np.isnan(products), -np.inf, products - middle),
+            shared_spread=steadied(MAD_TO_DEVIATION * column_medians(np.abs(among_core - middle)), cosine * reach),
+            gap=self._gap,
+            landmark_distance=distance[landmarks],
+            cosine=cosine,
+            mean_square=mean_square,
+            lag=lag - median(lag[core]),
+            lag_spread=float(steadied(median_deviation(lag[core]), cosine * np.sqrt(typical * mean_square))),
+        )
+
+
+class Halves(NamedTuple):
+    """The geometry of the means of the workers' halves, and of their differences, which mirror them under the null."""
+
+    means: PointSet
+    differences: PointSet
+
+    @classmethod
+    def of(cls, updates: Floats) -> Self:
+        """From workers × 2 × coordinates. Only ratios matter, so the sums and differences are not halved."""
+        differences = updates[:, 0] - updates[:, 1]
+        landmarks = _landmarks(differences)
+        means = PointSet(updates[:, 0] + updates[:, 1], landmarks)
+        return cls(means, PointSet(differences, landmarks, means.centre))
+
+
+def _landmarks(differences: Floats) -> Integers:
+    """The rows with which every worker is compared."""
+    rows = np.arange(len(differences))
+    if len(rows) <= _MOST_LANDMARKS:
+        return rows
+    # Seeded by the round's own numbers: the same on a replay, yet new each round.
+    return np.random.default_rng(zlib.crc32((differences[:, :8] / 2).tobytes())).permutation(rows)[:_MOST_LANDMARKS]

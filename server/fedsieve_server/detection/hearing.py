@@ -10,34 +10,34 @@ from fedsieve_common.arrays import Bools, Doubles, Floats
 from fedsieve_server.detection.constants import NEWEST, PLAUSIBLE, TELLING
 from fedsieve_server.detection.evidence import Evidence
 from fedsieve_server.detection.geometry import combine, inner_products, median, squares, whole_updates
+from fedsieve_server.detection.history import CLEARED, HARMFUL
 from fedsieve_server.detection.interface import Cohort, Reference
-from fedsieve_server.detection.memos import CLEARED, HARMFUL
 
-_WORKERS_A_HEARING = 4  # which keeps hearings a small part of a round's work
+_WORKERS_PER_HEARING = 4  # which keeps hearings a small part of a round's work
 _RESOLUTION = 1e-6  # of float32 inner products
-_UNDEFINED_LOSS = 2 * PLAUSIBLE / NEWEST  # as a t-statistic: enough to settle a case at once
+_UNDEFINED_LOSS = 2 * PLAUSIBLE / NEWEST  # as a t-statistic: enough to decide at once
 
 
 @dataclass(frozen=True)
-class Vouched:
-    """What counts of a far site's deviation."""
+class ExplainedDeviation:
+    """The part of a far site's deviation that the trusted samples explain, which is all that counts of it."""
 
     deviation: Floats
     share: float  # of its length
 
 
 def hear(
-    cohort: Cohort, reference: Reference, evidence: Evidence, accused: Bools, clipping: Doubles
-) -> dict[int, Vouched]:
-    """Updates the credits in `evidence.records`, and returns, by row, those of the `accused` that stay."""
+    cohort: Cohort, reference: Reference, evidence: Evidence, flagged: Bools, clipping: Doubles
+) -> dict[int, ExplainedDeviation]:
+    """Updates the credits in `evidence.records`, and returns, by row, those of the `flagged` that stay."""
     records, shares = evidence.records, cohort.weights / cohort.weights.sum()
-    coefficients = cohort.weights * clipping * ~accused
+    coefficients = cohort.weights * clipping * ~flagged
     coefficients /= coefficients.sum()
     step = combine(cohort.updates, coefficients)
-    case = _Case(reference, step, cohort.updates)
+    test = _LossTest(reference, step, cohort.updates)
     # A dropped site no longer harms the model, which is no sign that it has mended.
     held = records["standing"] == HARMFUL
-    vouched: dict[int, Vouched] = {}
+    explained: dict[int, ExplainedDeviation] = {}
 
     def deviation(row: int) -> Floats:
         return np.asarray((cohort.updates[row].mean(axis=0) - step) / np.float32(1 - coefficients[row]), np.float32)
@@ -48,35 +48,35 @@ def hear(
         records["unheard"][row] = 0
         return float(records["credit"][row])
 
-    def admit(row: int, part: Vouched) -> None:
-        vouched[row] = part
-        case.include(np.float32(shares[row]) * part.deviation)
+    def admit(row: int, part: ExplainedDeviation) -> None:
+        explained[row] = part
+        test.include(np.float32(shares[row]) * part.deviation)
 
     # A cleared site is heard every round on just what would count of it, so that it cannot spend its credit on harm.
-    cleared = accused & (records["standing"] == CLEARED)
+    cleared = flagged & (records["standing"] == CLEARED)
     for row in np.flatnonzero(cleared).tolist():
-        part = case.explained(deviation(row), shares[row])
-        if credit_after(row, case.gain(part.deviation, shares[row], included=0)) > -TELLING:
+        part = test.explained(deviation(row), shares[row])
+        if credit_after(row, test.gain(part.deviation, shares[row], included=0)) > -TELLING:
             admit(row, part)
-    for row in _turns(evidence, accused, waiting=~cleared & ~cohort.trusted, held=held):
-        if credit_after(row, case.gain(deviation(row), shares[row], coefficients[row])) > PLAUSIBLE and accused[row]:
-            admit(row, case.explained(deviation(row), shares[row]))
-    return vouched
+    for row in _schedule(evidence, flagged, waiting=~cleared & ~cohort.trusted, held=held):
+        if credit_after(row, test.gain(deviation(row), shares[row], coefficients[row])) > PLAUSIBLE and flagged[row]:
+            admit(row, test.explained(deviation(row), shares[row]))
+    return explained
 
 
-def _turns(evidence: Evidence, accused: Bools, waiting: Bools, held: Bools) -> list[int]:
-    """Whom to hear: as many as fit of those whose fate hangs on it, and one more. The longest unheard go first."""
-    waiting = waiting & (evidence.suspect | accused)
+def _schedule(evidence: Evidence, flagged: Bools, waiting: Bools, held: Bools) -> list[int]:
+    """The workers to hear: as many as fit of those whose verdict depends on it, and one more. Longest wait first."""
+    waiting = waiting & (evidence.suspect | flagged)
     unheard = evidence.records["unheard"]
     unheard[waiting] += 1
-    urgent = waiting & (accused | evidence.apart | evidence.lagging | evidence.outlying) & ~held
+    urgent = waiting & (flagged | evidence.apart | evidence.lagging | evidence.outlying) & ~held
     order = np.lexsort((-evidence.strict.highest, -unheard.astype(np.int64)))
-    room = math.ceil(len(order) / _WORKERS_A_HEARING)
+    room = math.ceil(len(order) / _WORKERS_PER_HEARING)
     return [*order[urgent[order]][:room].tolist(), *order[(waiting & ~urgent)[order]][:1].tolist()]
 
 
-class _Case:
-    """The step that sites are heard against. Each far site that stays joins it, so that its like add less."""
+class _LossTest:
+    """Tests deviations by the trusted loss after a step. Each far site that stays joins the step."""
 
     def __init__(self, reference: Reference, step: Floats, updates: Floats) -> None:
         self._reference, self._updates = reference, updates
@@ -109,8 +109,8 @@ class _Case:
         spread = float(gains.std(ddof=1)) if len(gains) > 1 else 0.0
         return float(gains.mean() * math.sqrt(len(gains)) / spread) if spread else 0.0
 
-    def explained(self, deviation: Floats, share: float) -> Vouched:
-        """Its projection onto the trusted samples' gradients, cut so as to move the model no more than an update."""
+    def explained(self, deviation: Floats, share: float) -> ExplainedDeviation:
+        """The projection of `deviation` onto the trusted gradients, cut to move the model no more than an update."""
         if self._span is None:
             gradients = np.nan_to_num(self._reference.gradients(self._step), copy=False, posinf=0, neginf=0)
             self._span = (
@@ -121,6 +121,6 @@ class _Case:
         part = (inverse @ inner_products(gradients, deviation)).astype(np.float32) @ gradients
         length, whole = squares(np.stack([part, deviation]))
         if not length:
-            return Vouched(part, 0.0)
+            return ExplainedDeviation(part, 0.0)
         scale = min(1, math.sqrt(self._typical_square / length) / share)
-        return Vouched(np.float32(scale) * part, min(1, scale * math.sqrt(length / whole)))
+        return ExplainedDeviation(np.float32(scale) * part, min(1, scale * math.sqrt(length / whole)))

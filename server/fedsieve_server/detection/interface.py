@@ -1,11 +1,41 @@
-"""What every detection rule provides to the round logic."""
+"""What an aggregation rule takes and returns, its base class, and plain FedAvg."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from fedsieve_common.arrays import Bools, Doubles, Floats
-from fedsieve_common.verdict import Verdict
+from fedsieve_common.config.schema import Detection
+from fedsieve_common.registry import DETECTORS
+from fedsieve_server.detection.geometry import combine
+
+FEWEST_WORKERS = 3  # with fewer there is no majority to compare anyone with
+
+type Outcome = Literal["kept", "clipped", "differs", "flagged"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What screening concluded about one worker in one round. Numbers are finite, or None if the rule has none.
+
+    Attributes:
+        outcome: `kept`, `differs` (named, and kept), `clipped` (counted for less) or `flagged` (dropped).
+        score: The rule's score of the worker.
+        threshold: The score above which a worker is flagged.
+        deviation: Its distance from the cohort's centre, in units of a worker's sampling noise.
+        reason: Why, in words for the people who run its site.
+        weight: The share that counted: of its weight, or if it is far out, of its deviation.
+        credit: How surely it lowers the loss on the trusted samples, once it has been heard.
+    """
+
+    outcome: Outcome
+    score: float | None = None
+    threshold: float | None = None
+    deviation: float | None = None
+    reason: str = ""
+    weight: float = 1.0
+    credit: float | None = None
 
 
 class Reference(Protocol):
@@ -20,40 +50,109 @@ class Reference(Protocol):
 
 @dataclass(frozen=True)
 class Cohort:
-    """The valid updates of one round, a row a worker, in the order of their site indices."""
+    """The valid updates of one round, a row a worker, in the order of their site indices.
 
-    updates: Floats  # workers × parts × coordinates; a worker's update is the mean of its parts
-    weights: Doubles  # set by the operator, positive
+    Attributes:
+        updates: Workers × parts × coordinates. A worker's update is the mean of its parts.
+        weights: Each worker's weight, which the operator sets. They are positive.
+        trusted: Whether the operator has listed each worker as trusted.
+        names: The names by which workers are known from round to round.
+        reference: The coordinator's trusted samples, if the rule `hears` and there are any.
+    """
+
+    updates: Floats
+    weights: Doubles
     trusted: Bools
-    names: Sequence[str]  # by which a worker is known from round to round
+    names: Sequence[str]
     reference: Reference | None = None
 
 
 @dataclass(frozen=True)
 class Screening:
+    """The result of an aggregation rule for one round.
+
+    Attributes:
+        verdicts: One for each worker.
+        aggregate: The combined update, in the cohort's coordinates.
+        coefficients: Of each worker's update in `aggregate`, or None if that is no weighted sum.
+        memo: All that later rounds may know of this one.
+        note: Why the round was not screened, or its flags were not acted upon.
+        remainder: Any part of `aggregate` that `coefficients` do not account for.
+    """
+
     verdicts: Sequence[Verdict]
     aggregate: Floats
-    coefficients: Doubles | None  # of each worker's update in `aggregate`; None if that is no weighted sum
-    memo: bytes = b""  # all that later rounds may know of this one
-    note: str = ""  # why the round was not screened, or its flags were not trusted
-    remainder: Floats | None = None  # the part of `aggregate` that `coefficients` do not account for
+    coefficients: Doubles | None
+    memo: bytes = b""
+    note: str = ""
+    remainder: Floats | None = None
 
 
-class Rule(Protocol):
-    """A rule keeps no state: the round logic stores its memos with each round and hands them back."""
+class AggregationRule(ABC):
+    """The base of every detector. A subclass implements `aggregate`.
+
+    A rule keeps no state: the coordinator stores its memos with each round, so they survive a crash.
+
+    Attributes:
+        settings: The config's `[detection]` table.
+        halves: Whether workers send an update from each half of their samples, in place of one.
+    """
+
+    halves = True
+
+    def __init__(self, settings: Detection) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def aggregate(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
+        """Judges and combines the updates of three workers or more. `memos` are oldest first."""
+
+    def screen(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
+        """`aggregate` for any cohort: with too few workers it takes their mean, and says so."""
+        workers, parts, _ = cohort.updates.shape
+        if workers < FEWEST_WORKERS or parts < self.parts(workers):
+            return weighted_mean(cohort, f"not screening: that takes at least {FEWEST_WORKERS} workers")
+        return self.aggregate(cohort, memos)
 
     @property
     def memory(self) -> int:
         """How many past rounds' memos it reads."""
+        return 0
 
     def parts(self, workers: int) -> int:
-        """2 if a cohort of this size should send halves, else 1."""
+        """2 if a cohort of this size sends halves, else 1."""
+        return 2 if self.halves and workers >= FEWEST_WORKERS else 1
 
     def hears(self, workers: int) -> bool:
         """Whether it uses trusted samples in a cohort of this size."""
+        return False
 
-    def check(self, workers: int) -> None:
-        """Raises `ConfigError` if the rule cannot work with cohorts of this size."""
+    def check_cohort_size(self, workers: int) -> None:
+        """Raises `ConfigError` if it cannot work with this many workers in a round."""
+        return
 
-    def screen(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
-        """Takes any number of workers from 1 up. `memos` are oldest first."""
+    def assumed_byzantine(self, workers: int) -> int:
+        """`detection.assumed_share` of this many workers, to the nearest whole number: at least 1, and a minority."""
+        return min(max(1, int(self.settings.assumed_share * workers + 0.5)), (workers - 1) // 2)
+
+
+class FedAvg(AggregationRule):
+    """The rule `none`: the weighted mean of any number of workers."""
+
+    halves = False
+
+    def aggregate(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
+        return weighted_mean(cohort)
+
+    screen = aggregate
+
+
+def weighted_mean(cohort: Cohort, note: str = "") -> Screening:
+    coefficients = cohort.weights / cohort.weights.sum()
+    verdicts = [Verdict("kept")] * len(coefficients)
+    return Screening(verdicts, combine(cohort.updates, coefficients), coefficients, note=note)
+
+
+def make_rule(settings: Detection) -> AggregationRule:
+    rule: AggregationRule = DETECTORS[settings.method](settings)
+    return rule

@@ -6,38 +6,37 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsieve_common.arrays import Bools
-from fedsieve_common.verdict import Outcome, Verdict
 from fedsieve_server.detection import reasons
-from fedsieve_server.detection.base import FEWEST_WORKERS, RobustRule
 from fedsieve_server.detection.constants import TELLING
-from fedsieve_server.detection.evidence import Evidence
-from fedsieve_server.detection.examination import examine
-from fedsieve_server.detection.geometry import combine, lowest
-from fedsieve_server.detection.hearing import Vouched, hear
-from fedsieve_server.detection.interface import Cohort, Screening
-from fedsieve_server.detection.memos import CLEARED, DROPPED, HARMFUL, Past, write_memo
-from fedsieve_server.detection.pool import discoveries, null_quantiles
+from fedsieve_server.detection.evidence import Evidence, examine
+from fedsieve_server.detection.geometry import Halves, combine, lowest
+from fedsieve_server.detection.hearing import ExplainedDeviation, hear
+from fedsieve_server.detection.history import CLEARED, DROPPED, HARMFUL, History, write_memo
+from fedsieve_server.detection.interface import FEWEST_WORKERS, AggregationRule, Cohort, Outcome, Screening, Verdict
+from fedsieve_server.detection.scores import benjamini_hochberg, null_quantiles
 
 
-class Pooled(RobustRule):
+class BymiPooled(AggregationRule):
+    """ByMI with a null that is pooled over rounds, allowances for uneven sites, and hearings on trusted samples."""
+
     @property
     def memory(self) -> int:
-        """Thrice the rounds that the pool needs to give a lone worker's p-value, and as many at any higher rate."""
+        """Three times the rounds that the pool needs for a lone worker's p-value, and at least 30."""
         return math.ceil(3 / min(self.settings.fdr, 0.1))
 
     def hears(self, workers: int) -> bool:
         return workers >= FEWEST_WORKERS
 
-    def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
-        evidence = examine(cohort.updates, cohort.names, self.settings, Past(memos[-self.memory :]))
+    def aggregate(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
+        evidence = examine(Halves.of(cohort.updates), cohort.names, self.settings, History(memos[-self.memory :]))
         clipping = evidence.shares(cohort.trusted).min(axis=0)
-        vouched: dict[int, Vouched] = {}
+        explained: dict[int, ExplainedDeviation] = {}
         cleared = np.zeros(len(clipping), bool)
-        test = _Test(cohort, evidence, self.settings.fdr, cleared)
+        test = _DropTest(cohort, evidence, self.settings.fdr, cleared)
         if cohort.reference and (evidence.suspect | test.flagged).any():
-            vouched = hear(cohort, cohort.reference, evidence, test.flagged, clipping)
-            cleared[list(vouched)] = True
-            test = _Test(cohort, evidence, self.settings.fdr, cleared)
+            explained = hear(cohort, cohort.reference, evidence, test.flagged, clipping)
+            cleared[list(explained)] = True
+            test = _DropTest(cohort, evidence, self.settings.fdr, cleared)
         # A site near the bar passes it in some rounds only, and must not have to earn its clearing anew each time.
         still_cleared = (evidence.records["standing"] == CLEARED) & (evidence.records["credit"] > -TELLING)
         fates = [test.flagged & evidence.harmful, test.flagged, cleared | still_cleared]
@@ -46,31 +45,31 @@ class Pooled(RobustRule):
         shares = np.where(test.flagged | cleared, 0, clipping)
         coefficients = cohort.weights * shares / (cohort.weights @ shares)
         aggregate, remainder = combine(cohort.updates, coefficients), None
-        if vouched:
+        if explained:
             weights = (cohort.weights / (cohort.weights @ (shares + cleared))).astype(np.float32)
-            remainder = np.sum([weights[row] * part.deviation for row, part in vouched.items()], axis=0)
+            remainder = np.sum([weights[row] * part.deviation for row, part in explained.items()], axis=0)
             aggregate += remainder
-            shares[list(vouched)] = [part.share for part in vouched.values()]
+            shares[list(explained)] = [part.share for part in explained.values()]
         verdicts = test.verdicts(shares.tolist())
         return Screening(
             verdicts, aggregate, coefficients, write_memo(evidence.scales, evidence.records), "", remainder
         )
 
 
-class _Test:
+class _DropTest:
     """The one step that drops workers: Benjamini-Hochberg on the lenient scores."""
 
     def __init__(self, cohort: Cohort, evidence: Evidence, fdr: float, cleared: Bools) -> None:
         self._cohort, self._evidence, self._cleared, exempt = cohort, evidence, cleared, cohort.trusted | cleared
         self._lenient = evidence.lenient(cohort.reference is not None)
         self._scores = self._lenient.highest
-        if (untrained := evidence.idle | evidence.torn).any() and len(evidence.pool) > 1:
+        if (untrained := evidence.idle | evidence.cancelling).any() and len(evidence.pool) > 1:
             # No worker that trains does either, so both are less likely than any bar asks.
             beyond_all = null_quantiles(evidence.pool, np.array([fdr / len(exempt) / 2]))[0] + 1
             self._scores = np.where(untrained, np.maximum(self._scores, beyond_all), self._scores)
         scores = np.where(exempt, -np.inf, self._scores)
         # Half of the rate is kept in hand, since the centre is estimated and the pool's rounds are not quite alike.
-        above, self._threshold = discoveries(scores, evidence.pool, fdr / 2)
+        above, self._threshold = benjamini_hochberg(scores, evidence.pool, fdr / 2)
         # The scores rest on an honest majority.
         self.flagged = above & lowest(-scores, (len(scores) - 1) // 2)
 

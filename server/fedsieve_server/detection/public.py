@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from fedsieve_common.arrays import Doubles, Floats, Integers
-from fedsieve_common.config.detection import Detection
 from fedsieve_common.config.explaining import explain
+from fedsieve_common.config.schema import Detection
 from fedsieve_common.errors import ConfigError, PayloadError
-from fedsieve_common.verdict import Verdict
-from fedsieve_server.detection.interface import Cohort
-from fedsieve_server.detection.pooled import Pooled
+from fedsieve_server.detection.interface import Cohort, Verdict
+from fedsieve_server.detection.pooled import BymiPooled
 from fedsieve_server.detection.published import Variant, bymi_scores, bymi_threshold, fewest_workers
 
 _LARGEST = 1e15
@@ -23,17 +22,34 @@ _LARGEST = 1e15
 
 @dataclass(frozen=True)
 class BymiResult:
-    flagged: Integers  # row indices, ascending
+    """What `bymi` returns.
+
+    Attributes:
+        flagged: The flagged rows, ascending.
+        scores: Each row's score.
+        threshold: The least score that is flagged, or None if no threshold meets the false discovery rate.
+    """
+
+    flagged: Integers
     scores: Doubles
-    threshold: float | None  # None if no threshold meets the false discovery rate
+    threshold: float | None
 
 
 @dataclass(frozen=True)
 class DetectorResult:
-    flagged: Integers  # row indices, ascending
+    """What `Detector.screen` returns.
+
+    Attributes:
+        flagged: The dropped rows, ascending.
+        verdicts: A `Verdict` for each row.
+        aggregate: The update after dropping, clipping and averaging, shaped like one row.
+        note: Why the round was not screened, if it was not.
+    """
+
+    flagged: Integers
     verdicts: Sequence[Verdict]
-    aggregate: Floats  # after dropping, clipping and averaging; shaped like one row
-    note: str  # why the round was not screened, or its flags were not trusted
+    aggregate: Floats
+    note: str
 
 
 def bymi(
@@ -46,9 +62,16 @@ def bymi(
     variant: Variant = "filter",
     assumed_share: float = 0.2,
 ) -> BymiResult:
-    """The published test. Row j of `first` and of `second` is worker j's update from each half of its samples.
+    """ByMI as published: one round's test, with no history.
 
-    `omega` is a matrix or its diagonal. Whichever of it and `center` is left out, `variant` estimates.
+    Args:
+        first: Row j is worker j's update from the first half of its samples. An array or a tensor.
+        second: The same from the second half.
+        fdr: The target false discovery rate. It takes at least 1 / `fdr` workers.
+        center: The honest mean; `variant` estimates it if it is left out.
+        omega: The matrix of the score, or its diagonal; `variant` estimates it if it is left out.
+        variant: `"geom"`, `"filter"` or `"filter+"`.
+        assumed_share: The Byzantine share that the filters prepare for.
     """
     settings = _settings(fdr=fdr, assumed_share=assumed_share)
     if variant not in get_args(Variant):
@@ -74,7 +97,7 @@ class Detector:
     """The default rule, `bymi-pooled`. It learns the honest noise as it goes, so keep one and call it once a round."""
 
     def __init__(self, fdr: float = 0.1, tolerance: float = 1.0) -> None:
-        self._rule = Pooled(_settings(fdr=fdr, tolerance=tolerance))
+        self._rule = BymiPooled(_settings(fdr=fdr, tolerance=tolerance))
         self._memos: deque[bytes] = deque(maxlen=self._rule.memory)
 
     def screen(
@@ -86,9 +109,12 @@ class Detector:
         trusted: Sequence[int] = (),
         names: Sequence[object] | None = None,
     ) -> DetectorResult:
-        """A row a worker, as for `bymi`. `trusted` rows are never dropped.
+        """Screens one round. `first` and `second` have a row a worker, as for `bymi`.
 
-        A worker is known from round to round by its row, or by its entry in `names` if the workers change.
+        Args:
+            weights: Each row's weight in the average.
+            trusted: Rows that are never dropped.
+            names: What each row is known by from round to round, if the workers change.
         """
         first, second, shape = _halves(first, second)
         rows = np.arange(len(first))
@@ -140,7 +166,7 @@ def _shaped(values: Any, name: str, shapes: Sequence[tuple[int, ...]]) -> Double
 
 
 def _halves(first: Any, second: Any) -> tuple[Floats, Floats, tuple[int, ...]]:
-    """Each as workers × coordinates, and the shape of one row."""
+    """The two arrays as workers × coordinates, and the shape of one row."""
     arrays = {"first": _array(first, "first"), "second": _array(second, "second")}
     shape, other = (array.shape for array in arrays.values())
     if shape != other or len(shape) < 2 or 0 in shape:

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from fedsieve_common.arrays import Doubles, Floats
-from fedsieve_common.config.detection import Detection
 from fedsieve_common.errors import ConfigError
-from fedsieve_server.detection.base import RobustRule
-from fedsieve_server.detection.examination import examine
-from fedsieve_server.detection.geometry import MAD_TO_DEVIATION, geometric_shares, middle_means
-from fedsieve_server.detection.interface import Cohort, Screening
-from fedsieve_server.detection.memos import Past
-from fedsieve_server.detection.sieve import Findings, sieve
+from fedsieve_server.detection.clipping import Flags, drop_and_clip
+from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.geometry import MAD_TO_DEVIATION, Halves, geometric_shares, middle_means
+from fedsieve_server.detection.history import History
+from fedsieve_server.detection.interface import AggregationRule, Cohort, Screening
 from fedsieve_server.detection.spectral import filtered_mean, top_direction
 
 Variant = Literal["geom", "filter", "filter+"]
@@ -22,25 +20,35 @@ Variant = Literal["geom", "filter", "filter+"]
 _SAFETY = 1.2  # the paper trims this multiple of the assumed Byzantine share
 
 
-class Published(RobustRule):
-    def __init__(self, settings: Detection, variant: Variant) -> None:
-        super().__init__(settings)
-        self.variant = variant
+class _PublishedBymi(AggregationRule):
+    variant: ClassVar[Variant]
 
-    def check(self, workers: int) -> None:
+    def check_cohort_size(self, workers: int) -> None:
         if workers < (fewest := fewest_workers(self.settings.fdr)):
             raise ConfigError(
                 f'detection.method = "{self.settings.method}" cannot flag anyone among fewer than 1 / detection.fdr = '
                 f'{fewest} workers, and a round has {workers}; use "bymi-pooled", or raise detection.fdr'
             )
 
-    def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
+    def aggregate(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         scores = bymi_scores(cohort.updates[:, 0], cohort.updates[:, 1], self.variant, self.settings.assumed_share)
         threshold = bymi_threshold(scores, self.settings.fdr)
         above = scores >= (np.inf if threshold is None else threshold)
-        charges = ["both halves deviate the same way" if flag else "" for flag in above]
-        distances = examine(cohort.updates, cohort.names, self.settings, Past([])).deviation ** 2
-        return sieve(cohort, Findings(scores, threshold, charges, distances))
+        flag_reasons = ["both halves deviate the same way" if flag else "" for flag in above]
+        distances = examine(Halves.of(cohort.updates), cohort.names, self.settings, History([])).deviation ** 2
+        return drop_and_clip(cohort, Flags(scores, threshold, flag_reasons, distances))
+
+
+class BymiGeom(_PublishedBymi):
+    variant = "geom"
+
+
+class BymiFilter(_PublishedBymi):
+    variant = "filter"
+
+
+class BymiFilterPlus(_PublishedBymi):
+    variant = "filter+"
 
 
 def fewest_workers(fdr: float) -> int:
@@ -55,7 +63,10 @@ def bymi_scores(
     centre: Doubles | None = None,
     omega: Doubles | None = None,
 ) -> Doubles:
-    """W = (first − centre)ᵀ Ω (second − centre). `omega` is Ω or its diagonal; the variant estimates what is None."""
+    """Each worker's W = (first − centre)ᵀ Ω (second − centre).
+
+    `omega` is Ω or its diagonal. The variant estimates whichever of it and `centre` is None.
+    """
     trimmed = min(_SAFETY * assumed_share, 0.5)
     if variant == "filter+" and omega is None:
         direction = top_direction(first)
@@ -95,7 +106,7 @@ def _coordinate_scales(first: Floats, second: Floats) -> Doubles:
 
 
 def _trimmed_mean(values: Doubles, trimmed: float) -> float:
-    """The mean of those nearest to it, found from the median."""
+    """The mean of the values that lie nearest to it, found by iterating from the median."""
     middle, kept = float(np.median(values)), len(values) - int(trimmed * len(values))
     for _ in range(len(values)):
         middle, last = float(values[np.argsort(np.abs(values - middle), kind="stable")[:kept]].mean()), middle

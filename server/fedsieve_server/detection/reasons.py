@@ -5,7 +5,7 @@ import math
 from fedsieve_server.detection.evidence import Evidence
 
 IDLE = "it has sent only empty updates, so it seems not to be training"
-TORN = "the two halves of its update are huge and cancel each other, which no training does"
+CANCELLING = "the two halves of its update are huge and cancel each other, which no training does"
 NO_SAMPLES = (
     ". The coordinator has no trusted samples, so an honest site with unusual data would look the same. "
     "If this is one, list it in detection.trusted, or give the task reference_data"
@@ -21,7 +21,7 @@ def reduced(weight: float, why: str) -> str:
 
 
 def clipping(evidence: Evidence, row: int, limit: int) -> str:
-    """`limit` is the row of `Evidence.shares` that bound it."""
+    """Why a worker was clipped. `limit` is the row of `Evidence.shares` that bound it."""
     noisier = math.exp(evidence.records["noise_level"][row] / 2)
     return (
         distant(math.exp(evidence.means.level[row] / 2)),
@@ -31,11 +31,11 @@ def clipping(evidence: Evidence, row: int, limit: int) -> str:
 
 
 def finding(evidence: Evidence, row: int, kind: int) -> str:
-    """`kind` is that of its highest score."""
+    """How a worker differs. `kind` is that of its highest score."""
     if evidence.idle[row]:
         return IDLE
-    if evidence.torn[row]:
-        return TORN
+    if evidence.cancelling[row]:
+        return CANCELLING
     if kind == 0 and evidence.means.level[row] <= 0:
         return "its update is further from the others than sampling noise explains"
     return (
@@ -46,7 +46,7 @@ def finding(evidence: Evidence, row: int, kind: int) -> str:
 
 
 def dropped(why: str, harmful: bool, has_samples: bool) -> str:
-    if why in (IDLE, TORN):
+    if why in (IDLE, CANCELLING):
         return why
     if not has_samples:
         return why + NO_SAMPLES

@@ -6,17 +6,16 @@ from statistics import NormalDist
 import numpy as np
 
 from fedsieve_common.arrays import Bools, Doubles, Floats
-from fedsieve_server.detection.base import RobustRule
+from fedsieve_server.detection.clipping import Flags, drop_and_clip
 from fedsieve_server.detection.geometry import inner_products, lowest, median, recentre, squares, whole_updates
-from fedsieve_server.detection.interface import Cohort, Screening
-from fedsieve_server.detection.sieve import Findings, sieve
+from fedsieve_server.detection.interface import AggregationRule, Cohort, Screening
 
 _CONCENTRATION_STEPS = 3
 _REFINING_LEVEL = 0.005
 
 
-class RmdpBh(RobustRule):
-    def judge(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
+class RmdpBh(AggregationRule):
+    def aggregate(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         rows = whole_updates(cohort.updates)
         noise = cohort.updates[:, 0] - cohort.updates[:, 1]
         noise *= 0.5
@@ -30,8 +29,8 @@ class RmdpBh(RobustRule):
         bars = np.array([normal.inv_cdf(1 - self.settings.fdr * rank / workers) for rank in range(1, workers + 1)])
         passed = np.flatnonzero(np.sort(scores)[::-1] >= bars)
         threshold = float(bars[passed[-1] if len(passed) else 0])
-        charges = ["too far from the centre for normal noise" if score >= threshold else "" for score in scores]
-        return sieve(cohort, Findings(scores, threshold, charges, distances=None))
+        flag_reasons = ["too far from the centre for normal noise" if score >= threshold else "" for score in scores]
+        return drop_and_clip(cohort, Flags(scores, threshold, flag_reasons, distances=None))
 
 
 def _standardised(rows: Floats, noise: Floats, core: Bools) -> tuple[Doubles, Floats]:

@@ -1,28 +1,46 @@
-"""The coordinator's own module: built, and evaluated after a round."""
+"""The coordinator's own module, and its losses: on the test samples, and on the trusted ones in a hearing."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from fedsieve_common.config.schema import Config
+from fedsieve_common.arrays import Doubles, Floats
+from fedsieve_common.codecs.interface import RoundKey
+from fedsieve_common.config.schema import FEWEST_SAMPLES, Config
+from fedsieve_common.errors import TaskError
 from fedsieve_common.model.binding import Binding
-from fedsieve_common.model.building import build_model
-from fedsieve_common.model.objective import as_metrics, evaluate
+from fedsieve_common.model.objective import NoDefaultLoss, as_metrics, default_loss, evaluate
+from fedsieve_common.model.samples import Samples
 from fedsieve_common.model.saving import load_weights
-from fedsieve_common.model.user_code import seed_generators, user_code
+from fedsieve_common.model.user_code import build_model, seed_generators, user_code
 from fedsieve_common.seeds import derive_seed
 from fedsieve_common.task import Task
-from fedsieve_server.rounds.trusted_samples import load_samples
+from fedsieve_server.detection.interface import make_rule
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.manifest import Manifest
 
 log = logging.getLogger("fedsieve")
 
+# A task's loss is a mean over a batch, and may compare the batch's samples, so losses are taken by group.
+GROUPS, SMALLEST_GROUP = 32, 4
+_LOSS = "The loss on the trusted samples (detection.reference_samples = 0 does without them)"
+
 
 class GlobalModel:
+    """The task's module at the coordinator, bound to its replica, with its test and trusted samples."""
+
     def __init__(self, task: Task, config: Config) -> None:
         self._task = task
         self._config = config
+        self.rule = make_rule(config.detection)
+        self.rule.check_cohort_size(config.cohort_size)
         self.module = build_model(task, config.seed, config.device)
         if config.start_from:
             load_weights(self.module, config.start_from)
@@ -57,3 +75,108 @@ class GlobalModel:
             assert self._test_samples is not None
             batch_size = self._config.training.batch_size
             return evaluate(self._task, self.module, self._test_samples, batch_size, self.binding.device)
+
+
+class TrustedSamples:
+    """The coordinator's trusted samples. Each round uses up to `count` of them, grouped anew."""
+
+    def __init__(self, task: Task, binding: Binding, samples: Samples, count: int) -> None:
+        self.binding = binding
+        self._loss = task.loss or default_loss
+        self._samples, self._count = samples, min(count, len(samples))
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def groups(self, seed: int) -> list[Any]:
+        rows = np.random.default_rng(seed).choice(len(self._samples), self._count, replace=False)
+        groups = np.array_split(rows, min(GROUPS, self._count // SMALLEST_GROUP))
+        return list(self._samples.batches(groups, self.binding.device))
+
+    def loss(self, batch: Any) -> Tensor:
+        return torch.as_tensor(self._loss(self.binding.model, batch))
+
+    def require_loss(self) -> None:
+        """Raises `NoDefaultLoss` if the task has a loop of its own and no loss that fedsieve can compute."""
+        self.binding.model.eval()
+        with user_code(_LOSS), torch.no_grad():
+            self.loss(self.groups(seed=0)[0])
+
+
+def load_samples(task: Task, config: Config, binding: Binding) -> tuple[TrustedSamples | None, Samples | None]:
+    """The trusted samples, if screening has a use for any, and the test samples. No sample is in both."""
+    test, count = None, config.detection.reference_samples
+    if task.test_data and not task.evaluate:
+        with user_code("test_data()"):
+            test = Samples(task.test_data(), task.collate, "test_data()")
+    if not (count and make_rule(config.detection).hears(config.cohort_size)):
+        return None, test
+    if task.reference_data:
+        with user_code("reference_data()"):
+            samples = Samples(task.reference_data(), task.collate, "reference_data()")
+        if len(samples) < FEWEST_SAMPLES:
+            raise TaskError(f"reference_data() returned {len(samples)} samples; a hearing needs {FEWEST_SAMPLES}")
+        trusted = TrustedSamples(task, binding, samples, count)
+        trusted.require_loss()
+        return trusted, test
+    if test is None or len(test) < 2 * FEWEST_SAMPLES:
+        return None, test
+    taken, left = split_test_samples(test, count, config.seed)
+    trusted = TrustedSamples(task, binding, taken, count)
+    try:
+        trusted.require_loss()
+    except NoDefaultLoss:
+        return None, test
+    log.info("%d of the %d test samples are trusted by screening, and left out of the metrics", len(taken), len(test))
+    return trusted, left
+
+
+def split_test_samples(test: Samples, count: int, seed: int) -> tuple[Samples, Samples]:
+    """The samples to trust, up to `count` and at most half, and the rest."""
+    order = np.random.default_rng(derive_seed(seed, "trusted samples")).permutation(len(test))
+    taken, left = np.split(order, [min(count, len(test) // 2)])
+    return test.subset(np.sort(taken)), test.subset(np.sort(left))
+
+
+class RoundReference:
+    """The `Reference` of one round. It touches neither the samples nor the model until it is asked."""
+
+    def __init__(self, samples: TrustedSamples, key: RoundKey) -> None:
+        self._samples, self._binding = samples, samples.binding
+        self._space = self._binding.replica.codec.uplink.space(key)
+        self._seed = derive_seed(key.seed, "reference")
+
+    def losses(self, step: Floats) -> Doubles:
+        with self._after(step) as groups, torch.no_grad():
+            return np.array([float(self._samples.loss(batch)) for batch in groups])
+
+    def gradients(self, step: Floats) -> Floats:
+        # cuDNN's recurrent layers have no backward pass in evaluation mode.
+        with self._after(step) as groups, torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+            return np.array([self._space.project(self._gradient(batch)) for batch in groups])
+
+    @cached_property
+    def _groups(self) -> list[Any]:
+        seed_generators(self._seed)
+        return self._samples.groups(self._seed)
+
+    def _gradient(self, batch: Any) -> Floats:
+        loss, parameters = self._samples.loss(batch), self._binding.parameters
+        if not (loss.requires_grad and loss.isfinite()):
+            return np.zeros_like(self._binding.flat)
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        return torch.cat([gradient.to_dense().reshape(-1).float() for gradient in gradients]).cpu().numpy()
+
+    @contextmanager
+    def _after(self, step: Floats) -> Iterator[list[Any]]:
+        """Sets the module, and not the replica, to what the server's optimizer would make of `step`."""
+        replica = self._binding.replica
+        weights = replica.weights.copy()
+        deepcopy(replica.optimizer).step(weights, partial(self._space.add_expansion, step), replica.round + 1)
+        self._binding.load(weights)
+        self._binding.model.eval()
+        # The same draws for every step, so that a random loss or transform does not pass for a difference.
+        with user_code(_LOSS):
+            groups = self._groups
+            seed_generators(self._seed)
+            yield groups

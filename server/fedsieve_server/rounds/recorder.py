@@ -1,20 +1,28 @@
-"""Writes up each round: verdicts, bytes and where the time went."""
+"""Makes each round's line of history: its verdicts, its bytes and where its time went."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from fedsieve_common.messages import Step
-from fedsieve_common.verdict import Verdict
-from fedsieve_server.detection.interface import Screening
-from fedsieve_server.ledger import Ledger, Traffic, add_rows, totals
-from fedsieve_server.rounds.collector import Harvest
+from fedsieve_server.detection.interface import Verdict
+from fedsieve_server.ledger import Counted, Ledger, Traffic, add_rows, byte_totals
+from fedsieve_server.rounds.collection import Attendance
 from fedsieve_server.store.folder import RunFolder
-from fedsieve_server.store.history import FORMAT, Counted, RoundRecord, VerdictRecord, read_history
-from fedsieve_server.store.tally import Tally
+from fedsieve_server.store.history import FORMAT, RoundRecord, VerdictRecord, read_history
+from fedsieve_server.store.totals import RunTotals
+
+
+class RoundResult(NamedTuple):
+    round: int
+    digest: int
+    step_size: int
+    verdicts: Sequence[Verdict]
+    note: str
+    metrics: dict[str, float]
 
 
 class Recorder:
     def __init__(self, folder: RunFolder, dense_bytes: int, sites_evaluate: bool, clock: Callable[[], float]) -> None:
-        self.tally = Tally(read_history(folder.history))
+        self.totals = RunTotals(read_history(folder.history))
         self.final_metrics: dict[str, float] = {}
         self._dense_bytes = dense_bytes
         self._sites_evaluate = sites_evaluate
@@ -24,55 +32,56 @@ class Recorder:
         self._seconds: dict[str, float] = {}
 
     def lap(self, phase: str) -> None:
-        """A record cannot time its own commit, so each holds that of the round before."""
+        """Notes how long a phase took. A record cannot time its own commit, so each holds that of the round before."""
         now = self._clock()
         self._seconds[phase] = round(now - self._lap_start, 5)
         self._lap_start = now
 
     def record(
         self,
-        harvest: Harvest,
-        screening: Screening,
-        step: Step,
-        metrics: dict[str, float],
-        compression: str,
+        result: RoundResult,
+        attendance: Attendance,
+        compression: tuple[str, str],
         meter: Mapping[str, Traffic],
         counted: Counted,
     ) -> RoundRecord:
-        names = list(harvest.uploads)
-        answered = [*names, *harvest.failures]
-        ledger = self._ledger.book(meter, dict.fromkeys(answered, step.size))
-        verdicts = dict(zip(names, map(_as_record, screening.verdicts), strict=True))
-        return RoundRecord(
+        """A round's line of history. `compression` is the rate's description and its warning."""
+        names, (description, warning) = attendance.valid, compression
+        ledger = self._ledger.book(meter, dict.fromkeys(names + attendance.failed, result.step_size))
+        verdicts = dict(zip(names, map(_as_record, result.verdicts), strict=True))
+        record = RoundRecord(
             format=FORMAT,
-            round=step.round,
+            round=result.round,
             workers=names,
             flagged=[name for name in names if verdicts[name]["outcome"] == "flagged"],
-            metrics=metrics,
-            evaluated=step.round - 1 if self._sites_evaluate else step.round,
-            bytes=totals(ledger.values(), 2 * self._dense_bytes * len(names)),
+            metrics=result.metrics,
+            evaluated=result.round - 1 if self._sites_evaluate else result.round,
+            bytes=byte_totals(ledger.values(), 2 * self._dense_bytes * len(names)),
             counted=counted,
-            missing=harvest.missing,
-            refused=harvest.refusals,
-            note=screening.note,
-            compression=compression,
-            digest=f"{step.digest:016x}",
+            missing=attendance.missing,
+            refused=attendance.refusals,
+            note=result.note,
+            compression=description,
+            digest=f"{result.digest:016x}",
             seconds=dict(self._seconds),
             verdicts=verdicts,
             ledger=ledger,
         )
+        if warning:
+            record["warning"] = warning
+        return record
 
     def closing_record(self, meter: Mapping[str, Traffic]) -> RoundRecord | None:
         """The last round's record again, with all that was said after its commit; None if nothing was."""
-        record, closing = self.tally.last, self._ledger.settle(meter)
+        record, closing = self.totals.last, self._ledger.settle(meter)
         if record is None or not (closing or self.final_metrics):
             return None
-        self.tally.add_traffic(closing, totals(closing.values(), dense=0))
+        self.totals.add_traffic(closing, byte_totals(closing.values(), dense=0))
         for name, row in closing.items():
             record["ledger"][name] = add_rows(record["ledger"].get(name, {}), row)
-        record["bytes"] = totals(record["ledger"].values(), record["bytes"]["dense"])
+        record["bytes"] = byte_totals(record["ledger"].values(), record["bytes"]["dense"])
         if self.final_metrics:
-            self.tally.metrics = record["metrics"] = self.final_metrics
+            self.totals.metrics = record["metrics"] = self.final_metrics
             record["evaluated"] = record["round"]
         return record
 

@@ -3,16 +3,14 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from fedsieve_common.errors import StoreError
 from fedsieve_common.messages import RefusalKind
-from fedsieve_common.verdict import Outcome
-from fedsieve_server.ledger import Row
+from fedsieve_server.detection.interface import Outcome
+from fedsieve_server.ledger import Counted, Row
 
 FORMAT = 1
-
-type Counted = Literal["socket", "message"]
 
 
 class VerdictRecord(TypedDict):
@@ -45,6 +43,7 @@ class RoundRecord(TypedDict):
     refused: list[RefusalRecord]
     note: str
     compression: str
+    warning: NotRequired[str]  # only while the compression is costing accuracy
     digest: str
     seconds: dict[str, float]
     verdicts: dict[str, VerdictRecord]
@@ -61,7 +60,7 @@ def to_line(record: RoundRecord) -> bytes:
 
 
 def read_history(path: Path) -> Iterator[RoundRecord]:
-    """Safe while a coordinator appends: a last line that is not finished is left out."""
+    """Yields each round's record. It leaves out an unfinished last line, so it is safe while a coordinator appends."""
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -30,6 +30,8 @@ _MAY_CHANGE = (
 
 
 class Manifest(BaseModel):
+    """The config, the model's layout and the task's digest."""
+
     format: Literal[1] = 1
     config: dict[str, Any]
     layout: list[Entry]
@@ -64,6 +66,7 @@ class Manifest(BaseModel):
         write_durably(folder.manifest, [self.model_dump_json().encode()])
 
     def check_continues(self, folder: RunFolder, rounds_done: int) -> None:
+        """Raises `ConfigError` unless this manifest may resume the run in `folder`."""
         stored = Manifest.read(folder)
         way_out = "choose another --out, with start_from if you want to begin at this run's model"
         # Through the schema, so that a setting newer than the folder has its default.

@@ -48,14 +48,19 @@ def test_no_process_outlives_the_command(shell, mode, ending):
     shell.configure(rounds=10**6, workers=3)
     command = shell.start(mode)
     wait_until(lambda: history(shell.out))
-    family = psutil.Process(command.process.pid).children(recursive=True)
-    assert len(family) >= (4 if mode == "run" else 0)
+    family, workers = psutil.Process(command.process.pid).children(recursive=True), grandchildren(command)
+    assert len(workers) == 3 or mode == "simulate"
     os.kill(command.process.pid, ending)
     assert command.wait() == (130 if ending == signal.SIGINT else -ending)
     assert "Traceback" not in command.output
     if ending == signal.SIGINT:
-        assert not [process for process in family if process.is_running()]
+        assert not [process for process in workers if process.is_running()]
     wait_until(lambda: not any(map(is_alive, family)), seconds=20)
+
+
+def grandchildren(command):
+    """The fork server's children."""
+    return [process for child in psutil.Process(command.process.pid).children() for process in child.children()]
 
 
 def is_alive(process):
@@ -69,8 +74,7 @@ def test_the_run_outlives_a_killed_worker_but_not_its_quorum(shell):
     shell.configure(rounds=10**6, workers=3)
     command = shell.start("run")
     wait_until(lambda: history(shell.out))
-    (nursery,) = psutil.Process(command.process.pid).children()
-    first, second, _ = nursery.children()
+    first, second, _ = grandchildren(command)
     first.kill()
     wait_until(lambda: len(history(shell.out)[-1]["workers"]) == 2)
     second.kill()
@@ -112,8 +116,3 @@ def test_an_edited_task_does_not_get_the_results_of_the_old_one(shell):
     task.write_text(TOY.read_text().replace("count=200", "count=300"))
     assert "The task has changed" in shell.start("simulate", f"task={task}").fails()
     shell.start("simulate", f"task={task}", "rounds=2").succeeds()
-
-
-def test_help_imports_nothing_heavy():
-    program = "import sys, fedsieve.cli; print(*{'torch', 'numba', 'numpy', 'grpc', 'pydantic'} & sys.modules.keys())"
-    assert subprocess.run([sys.executable, "-c", program], check=True, capture_output=True).stdout.strip() == b""

@@ -4,7 +4,7 @@ import json
 import math
 import random
 
-from fedsieve_server.ledger import totals
+from fedsieve_server.ledger import byte_totals
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import FORMAT, to_line
 
@@ -40,7 +40,7 @@ def make_record(number, names, attackers=(), **changes):
         "flagged": [name for name in names if verdicts[name]["outcome"] == "flagged"],
         "metrics": {"accuracy": 0.9 - 0.8 / math.sqrt(number + 1), "loss": 2 / math.sqrt(number)},
         "evaluated": number,
-        "bytes": totals(ledger.values(), 2 * MODEL_BYTES * len(names)),
+        "bytes": byte_totals(ledger.values(), 2 * MODEL_BYTES * len(names)),
         "counted": "socket",
         "missing": [],
         "refused": [],

@@ -74,23 +74,23 @@ def two_nodes(folder):
 
     from fedsieve.simulation import ray_engine
 
-    pack, hosts = ray_engine.pack, ray_engine._Actors.hosts
+    pack, hosts = ray_engine.pickle_task, ray_engine._RayEngine.hosts
 
-    def pack_and_remove(blueprint):
+    def pack_and_remove(*contents):
         """The nodes share this disk, so only removing the files shows that they travel."""
-        luggage = pack(blueprint)
+        pickled = pack(*contents)
         shutil.rmtree(project)
-        return luggage
+        return pickled
 
-    async def once_both_arrived(engine):
-        await asyncio.wait([arrival for number, arrival in engine._arrivals.items() if number < 2])
+    async def once_both_loaded(engine):
+        await asyncio.wait([load for number, load in engine._loads.items() if number < 2])
         return await hosts(engine)
 
-    ray_engine.pack, ray_engine._Actors.hosts = pack_and_remove, once_both_arrived
+    ray_engine.pickle_task, ray_engine._RayEngine.hosts = pack_and_remove, once_both_loaded
     threading.Thread(target=kill_mid_round, daemon=True).start()
     try:
         spread = fedsieve.simulate(project / "task.py", engine="ray", **SETTINGS)
-        ray_engine.pack, ray_engine._Actors.hosts = pack, hosts
+        ray_engine.pickle_task, ray_engine._RayEngine.hosts = pack, hosts
         refusal = on_the_caller_s_connection(os.environ.pop("RAY_ADDRESS"))
     finally:
         cluster.shutdown()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fedsieve
-from fedsieve.tasks import fashion_mnist_files as files
+from fedsieve.tasks import fashion_mnist as files
 from fedsieve_common.errors import TaskError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)

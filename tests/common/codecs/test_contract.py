@@ -8,14 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsieve_common.codecs import structured
-from fedsieve_common.codecs.interface import RoundKey, Share, UploadKey
-from fedsieve_common.codecs.registry import CODECS, make_codec
-from fedsieve_common.config.compression import Compression
+from fedsieve_common.codecs import per_worker
+from fedsieve_common.codecs.interface import Aggregate, RoundKey, UploadKey, WeightedUpload, make_codec, model_size
+from fedsieve_common.config.schema import Compression
 from fedsieve_common.errors import PayloadError
+from fedsieve_common.registry import CODECS
 
 SHAPES = [(30, 70), (30,), (8, 3, 3, 3), (), (0, 4), (150, 11)]
 MLP = [(128, 784), (128,), (10, 128), (10,)]
+SIZE, MLP_SIZE = model_size(SHAPES), model_size(MLP)
 COMPRESSING = [scheme for scheme in CODECS if scheme != "none"]
 VARIANTS = [
     *({"scheme": scheme} for scheme in CODECS),
@@ -33,7 +34,7 @@ KEY = UploadKey(RoundKey(1), 2, 0, 2)
 @pytest.fixture(autouse=True)
 def fully_lengthened_steps(monkeypatch):
     """Then a structured update of one step is unbiased too, and one test serves all schemes."""
-    monkeypatch.setattr(structured, "_gain", lambda thinning: 1.0)
+    monkeypatch.setattr(per_worker, "_gain", lambda thinning: 1.0)
 
 
 @pytest.fixture(params=VARIANTS, ids=lambda variant: "-".join(map(str, variant.values())))
@@ -47,26 +48,27 @@ def noise(size, seed=0):
 
 def as_trained(codec, update, key):
     """What one step of SGD along `update` leaves in a worker."""
-    restriction = codec.restriction(key)
-    if restriction is None:
+    if codec.restriction is None:
         return update
     trained = np.zeros_like(update)
-    restriction(update, trained)
+    codec.restriction(key)(update, trained)
     return trained
 
 
 def one_round(codec, update, seed, parts=2, weighted=True):
     keys = [UploadKey(RoundKey(seed), seed + 1000, part, parts) for part in range(parts)]
-    shares = [Share(codec.encode(as_trained(codec, update, key), key), key, 1 / parts) for key in keys]
-    aggregate = np.mean([codec.decode(share.payload, share.key) for share in shares], axis=0)
-    step = np.zeros(codec.size, np.float32)
-    codec.add_step(codec.encode_step(aggregate, shares if weighted else None, keys[0].round), keys[0].round, step, 1)
+    shares = [WeightedUpload(codec.uplink.encode(as_trained(codec, update, key), key), key, 1 / parts) for key in keys]
+    aggregate = np.mean([codec.uplink.decode(share.payload, share.key) for share in shares], axis=0)
+    step = np.zeros_like(update)
+    codec.downlink.apply(
+        codec.downlink.encode(Aggregate(aggregate, shares if weighted else None), keys[0].round), keys[0].round, step, 1
+    )
     return step
 
 
 @pytest.mark.parametrize(("parts", "weighted"), [(1, True), (2, True), (2, False)])
 def test_the_mean_of_many_rounds_has_one_nth_of_the_error(codec, parts, weighted):
-    update = noise(codec.size) + 1
+    update = noise(SIZE) + 1
     errors = np.array([one_round(codec, update, seed, parts, weighted) - update for seed in range(100)])
     assert np.square(errors.mean(axis=0)).mean() <= 1.3 * np.square(errors).mean() / 100 + 1e-10
     assert abs(errors.mean()) < 0.05
@@ -78,70 +80,74 @@ def test_the_mean_of_many_rounds_has_one_nth_of_the_error(codec, parts, weighted
 def test_the_ratio_holds_in_each_direction_and_is_mostly_used(scheme, ratio, parts):
     codec = make_codec(Compression(scheme=scheme, ratio=ratio), MLP)
     key = UploadKey(RoundKey(1), 2, 0, parts)
-    payload = codec.encode(noise(codec.size), key)
-    step = codec.encode_step(codec.decode(payload, key), [Share(payload, key, 1.0)], key.round)
-    assert len(payload) == codec.upload_limit(key)
+    payload = codec.uplink.encode(noise(MLP_SIZE), key)
+    step = codec.downlink.encode(
+        Aggregate(codec.uplink.decode(payload, key), [WeightedUpload(payload, key, 1.0)]), key.round
+    )
+    assert len(payload) == codec.uplink.size_limit(key)
     for sent in (parts * len(payload), len(step)):
-        assert ratio <= 4 * codec.size / sent < 1.2 * ratio
+        assert ratio <= 4 * MLP_SIZE / sent < 1.2 * ratio
 
 
 def test_zeros_stay_zeros(codec):
-    assert not one_round(codec, np.zeros(codec.size, np.float32), 0).any()
+    assert not one_round(codec, np.zeros(SIZE, np.float32), 0).any()
 
 
 def test_encoding_leaves_a_read_only_update_alone(codec):
-    update = noise(codec.size)
+    update = noise(SIZE)
     update.flags.writeable = False
-    assert codec.encode(update, KEY) == codec.encode(noise(codec.size), KEY)
-    assert np.array_equal(update, noise(codec.size))
+    assert codec.uplink.encode(update, KEY) == codec.uplink.encode(noise(SIZE), KEY)
+    assert np.array_equal(update, noise(SIZE))
 
 
 def test_a_step_is_scaled_and_added(codec):
-    payload = codec.encode_step(codec.decode(codec.encode(noise(codec.size), KEY), KEY), None, KEY.round)
-    once, target = np.zeros(codec.size, np.float32), np.ones(codec.size, np.float32)
-    codec.add_step(payload, KEY.round, once, 1.0)
-    codec.add_step(payload, KEY.round, target, -0.5)
+    payload = codec.downlink.encode(
+        Aggregate(codec.uplink.decode(codec.uplink.encode(noise(SIZE), KEY), KEY)), KEY.round
+    )
+    once, target = np.zeros(SIZE, np.float32), np.ones(SIZE, np.float32)
+    codec.downlink.apply(payload, KEY.round, once, 1.0)
+    codec.downlink.apply(payload, KEY.round, target, -0.5)
     assert np.array_equal(target, 1 - once / 2)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_an_update_that_is_not_finite_is_not_sent(codec, value):
-    update = noise(codec.size)
+    update = noise(SIZE)
     update[-1] = value
     with pytest.raises(PayloadError, match="not finite"):
-        codec.encode(update, KEY)
+        codec.uplink.encode(update, KEY)
 
 
 def test_an_absurdly_large_update_is_not_sent(codec):
     with pytest.raises(PayloadError, match="larger than"):
-        codec.encode(noise(codec.size) * np.float32(1e20), KEY)
+        codec.uplink.encode(noise(SIZE) * np.float32(1e20), KEY)
 
 
 def test_an_absurdly_large_float_in_a_payload_is_refused(codec):
     with pytest.raises(PayloadError, match="larger than"):
-        codec.decode(np.float32(1e20).tobytes() + codec.encode(noise(codec.size), KEY)[4:], KEY)
+        codec.uplink.decode(np.float32(1e20).tobytes() + codec.uplink.encode(noise(SIZE), KEY)[4:], KEY)
 
 
 def test_a_payload_of_the_wrong_length_is_refused_and_changes_nothing(codec):
-    upload = codec.encode(noise(codec.size), KEY)
-    step = codec.encode_step(codec.decode(upload, KEY), None, KEY.round)
-    target = np.zeros(codec.size, np.float32)
+    upload = codec.uplink.encode(noise(SIZE), KEY)
+    step = codec.downlink.encode(Aggregate(codec.uplink.decode(upload, KEY)), KEY.round)
+    target = np.zeros(SIZE, np.float32)
     for spoil in (lambda data: b"", lambda data: data[:-1], lambda data: data + b"\0"):
         with pytest.raises(PayloadError, match="bytes where"):
-            codec.decode(spoil(upload), KEY)
+            codec.uplink.decode(spoil(upload), KEY)
         with pytest.raises(PayloadError, match="bytes where"):
-            codec.add_step(spoil(step), KEY.round, target, 1.0)
+            codec.downlink.apply(spoil(step), KEY.round, target, 1.0)
     assert not target.any()
 
 
 def test_random_bytes_are_refused_or_decode_to_numbers_that_can_be_squared(codec):
     generator = np.random.default_rng(0)
-    honest = np.frombuffer(codec.encode(noise(codec.size), KEY), np.uint8)
+    honest = np.frombuffer(codec.uplink.encode(noise(SIZE), KEY), np.uint8)
     outcomes = set()
     for share in np.geomspace(1e-4, 1, 100):
         payload = np.where(generator.random(honest.size) < share, generator.integers(0, 256, honest.size), honest)
         try:
-            decoded = codec.decode(payload.astype(np.uint8).tobytes(), KEY)
+            decoded = codec.uplink.decode(payload.astype(np.uint8).tobytes(), KEY)
             outcomes.add(bool(np.isfinite(decoded @ decoded)))
         except PayloadError:
             outcomes.add("refused")
@@ -150,16 +156,18 @@ def test_random_bytes_are_refused_or_decode_to_numbers_that_can_be_squared(codec
 
 def test_a_vector_of_the_wrong_size_never_reaches_a_kernel(codec):
     with pytest.raises(ValueError, match="float32 values"):
-        codec.encode(noise(codec.size - 1), KEY)
+        codec.uplink.encode(noise(SIZE - 1), KEY)
 
 
 @pytest.mark.parametrize("scheme", COMPRESSING)
 def test_halves_and_workers_have_independent_errors(scheme):
     codec = make_codec(Compression(scheme=scheme), MLP)
-    update = noise(codec.size)
+    update = noise(MLP_SIZE)
     keys = [UploadKey(RoundKey(1), worker, part, 2) for worker in (2, 3) for part in (0, 1)]
-    exact = make_codec(Compression(), MLP).project(update, RoundKey(1))
-    errors = [codec.decode(codec.encode(as_trained(codec, update, key), key), key) - exact for key in keys]
+    exact = make_codec(Compression(), MLP).uplink.space(RoundKey(1)).project(update)
+    errors = [
+        codec.uplink.decode(codec.uplink.encode(as_trained(codec, update, key), key), key) - exact for key in keys
+    ]
     assert np.abs(np.corrcoef(errors) - np.eye(4)).max() < 0.08
 
 
@@ -179,22 +187,24 @@ def test_any_model_gets_a_step_that_points_the_right_way(shapes, variant, parts)
 @pytest.mark.parametrize("ratio", [8, 256])
 def test_the_coordinator_holds_a_few_models_however_many_workers_send(scheme, ratio):
     codec = make_codec(Compression(scheme=scheme, ratio=ratio), [(500, 600)])
-    shares = [Share(codec.encode(noise(codec.size), KEY), KEY, 1 / 30)] * 30
-    one_round(codec, noise(codec.size), 0)
+    shares = [WeightedUpload(codec.uplink.encode(noise(300_000), KEY), KEY, 1 / 30)] * 30
+    one_round(codec, noise(300_000), 0)
     tracemalloc.start()
-    decoded = [codec.decode(share.payload, share.key) for share in shares]
-    codec.encode_step(decoded[0], shares, KEY.round)
+    decoded = [codec.uplink.decode(share.payload, share.key) for share in shares]
+    codec.downlink.encode(Aggregate(decoded[0], shares), KEY.round)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * 4 * codec.size
+    assert peak < 8 * 4 * 300_000
 
 
 @pytest.mark.parametrize("scheme", ["mask", "low-rank"])
 def test_a_structured_update_loses_nothing_on_the_way(scheme):
     codec = make_codec(Compression(scheme=scheme, keep=0.1, bits=32, broadcast=False), SHAPES)
-    trained = as_trained(codec, noise(codec.size), KEY)
-    payload = codec.encode(trained, KEY)
-    step = codec.encode_step(codec.decode(payload, KEY), [Share(payload, KEY, 1.0)], KEY.round)
+    trained = as_trained(codec, noise(SIZE), KEY)
+    payload = codec.uplink.encode(trained, KEY)
+    step = codec.downlink.encode(
+        Aggregate(codec.uplink.decode(payload, KEY), [WeightedUpload(payload, KEY, 1.0)]), KEY.round
+    )
     np.testing.assert_allclose(np.frombuffer(step, np.float32), trained, rtol=1e-5)
 
 
@@ -203,29 +213,31 @@ def test_an_update_cannot_hide_its_length_from_screening():
     codec = make_codec(settings, MLP)
 
     def spike(index):
-        return np.eye(1, codec.size, index, np.float32)[0]
+        return np.eye(1, MLP_SIZE, index, np.float32)[0]
 
     def overlap(index):
-        return codec.decode(codec.encode(spike(0), KEY), KEY) @ codec.decode(codec.encode(spike(index), KEY), KEY)
+        return codec.uplink.decode(codec.uplink.encode(spike(0), KEY), KEY) @ codec.uplink.decode(
+            codec.uplink.encode(spike(index), KEY), KEY
+        )
 
-    partner = next(index for index in range(64, codec.size, 64) if overlap(index))
+    partner = next(index for index in range(64, MLP_SIZE, 64) if overlap(index))
     hidden = spike(0) - overlap(partner) * spike(partner)
     with pytest.raises(PayloadError, match="outside the space"):
-        codec.decode(codec.encode(hidden, KEY), KEY)
-    disguised = 3000 * hidden + noise(codec.size)
-    decoded = codec.decode(codec.encode(disguised, KEY), KEY)
+        codec.uplink.decode(codec.uplink.encode(hidden, KEY), KEY)
+    disguised = 3000 * hidden + noise(MLP_SIZE)
+    decoded = codec.uplink.decode(codec.uplink.encode(disguised, KEY), KEY)
     assert np.linalg.norm(decoded) == pytest.approx(np.linalg.norm(disguised), rel=1e-3)
 
 
 def test_a_remainder_in_the_screened_space_reaches_the_model(codec):
     """It is how a far site's vouched part travels. Each round sees it through another random subspace."""
-    update, total = noise(codec.size), np.zeros(codec.size, np.float32)
+    update, total = noise(SIZE), np.zeros(SIZE, np.float32)
     tried = np.zeros_like(total)
     for seed in range(300):
         key = RoundKey(seed)
-        space = codec.screened_space(key)
+        space = codec.uplink.space(key)
         remainder = space.project(update)
         space.add_expansion(remainder, tried, 1 / 300)
-        codec.add_step(codec.encode_step(remainder, [], key, remainder), key, total, 1 / 300)
+        codec.downlink.apply(codec.downlink.encode(Aggregate(remainder, [], remainder), key), key, total, 1 / 300)
     for result in (tried, total):
         assert result @ update / (update @ update) == pytest.approx(1, abs=0.1)

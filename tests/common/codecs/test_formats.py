@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedsieve_common.codecs.interface import RoundKey, UploadKey
-from fedsieve_common.codecs.registry import make_codec
+from fedsieve_common.codecs.interface import Aggregate, RoundKey, UploadKey, make_codec
 from fedsieve_common.codecs.standalone import compress, decompress
-from fedsieve_common.config.compression import Compression
+from fedsieve_common.config.schema import Compression
 from tests.support import reference_decoder as reference
 
 GOLDEN = Path(__file__).with_name("golden.json")
@@ -47,12 +46,12 @@ def vectors():
     found = {}
     for name, settings in UPLOADS.items():
         codec = make_codec(Compression(**settings), SHAPES)
-        payload = codec.encode(UPDATE, KEY)
+        payload = codec.uplink.encode(UPDATE, KEY)
         found[f"upload/{name}"] = {"settings": settings, "payload": payload.hex()}
     codec = make_codec(Compression(**UPLOADS["subspace"]), SHAPES)
-    payload = codec.encode_step(codec.project(UPDATE, KEY.round), None, KEY.round)
+    payload = codec.downlink.encode(Aggregate(codec.uplink.space(KEY.round).project(UPDATE)), KEY.round)
     step = np.zeros(SIZE, np.float32)
-    codec.add_step(payload, KEY.round, step, 1.0)
+    codec.downlink.apply(payload, KEY.round, step, 1.0)
     found["broadcast"] = {"settings": UPLOADS["subspace"], "payload": payload.hex(), "decoded_sha256": digest(step)}
     for name, settings in ARRAYS.items():
         payload = compress(UPDATE, seed=7, **settings)
@@ -120,12 +119,12 @@ def test_the_docs_suffice_to_expand_an_upload(name, expand):
     codec = make_codec(Compression(**UPLOADS[name]), SHAPES)
     payload = golden(f"upload/{name}")
     broadcast = make_codec(Compression(), SHAPES)
-    assert np.array_equal(codec.decode(payload, KEY), broadcast.project(expand(payload), KEY.round))
+    assert np.array_equal(codec.uplink.decode(payload, KEY), broadcast.uplink.space(KEY.round).project(expand(payload)))
 
 
 def test_the_docs_suffice_to_decode_a_subspace_upload():
     payload = golden("upload/subspace")
-    decoded = make_codec(Compression(**UPLOADS["subspace"]), SHAPES).decode(payload, KEY)
+    decoded = make_codec(Compression(**UPLOADS["subspace"]), SHAPES).uplink.decode(payload, KEY)
     assert np.array_equal(decoded, reference.gaussian(payload, 512, 1, True, own_seed("values")))
 
 
@@ -135,4 +134,4 @@ def test_the_docs_suffice_to_size_an_upload(scheme, ratio):
     for parts, by_hand in product((1, 2), ({}, {"keep": 0.2}, {"bits": 32}, {"bits": 3}, {"broadcast": False})):
         codec = make_codec(Compression(scheme=scheme, ratio=ratio, **by_hand), SHAPES)
         expected = reference.upload_length(SHAPES, parts, scheme, ratio, **by_hand)
-        assert codec.upload_limit(UploadKey(KEY.round, 0, 0, parts)) == expected
+        assert codec.uplink.size_limit(UploadKey(KEY.round, 0, 0, parts)) == expected

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from fedsieve_common.config.server import Server
+from fedsieve_common.config.schema import Server
 from fedsieve_common.errors import PayloadError
-from fedsieve_common.model.server_optimizer import ServerOptimizer
+from fedsieve_common.model.replica import ServerOptimizer
 
 SIZE = 40_000
 PEERS = {

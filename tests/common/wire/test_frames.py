@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from fedsieve_common.messages import Step, Update
+from fedsieve_common.codecs.interface import RoundKey
+from fedsieve_common.messages import Job, Step, Update
 from fedsieve_common.wire.frames import (
     CHUNK_BYTES,
     GRPC_PREFIX_BYTES,
@@ -12,7 +13,8 @@ from fedsieve_common.wire.frames import (
     read_step,
     step_message,
 )
-from fedsieve_server.service.inbox import Expectation, Inbox
+from fedsieve_server.transport.interface import OpenJob, OpenJobs
+from fedsieve_server.transport.session import FrameReader
 
 SIZES = [0, 1, 127, 128, CHUNK_BYTES - 1, CHUNK_BYTES, CHUNK_BYTES + 1, 2 * CHUNK_BYTES, 2 * CHUNK_BYTES + 77]
 
@@ -26,9 +28,10 @@ def cut_up(size, pieces):
 @pytest.mark.parametrize("size", SIZES)
 def test_an_update_survives_framing(size):
     first, second, buffers = cut_up(size, 3)
-    update, inbox = Update(7, (first, second), buffers, {"loss": 0.5}), Inbox()
-    inbox.expected = Expectation(7, size)
-    arrivals = [inbox.feed(raw) for raw in answer_message(update).frames()]
+    update, jobs = Update(7, (first, second), buffers, {"loss": 0.5}), OpenJobs()
+    jobs.current["site"] = OpenJob(Job(7, RoundKey(0), 0, 2), size, sent=True)
+    reader = FrameReader("site", jobs)
+    arrivals = [reader.feed(raw) for raw in answer_message(update).frames()]
     assert [arrival.content for arrival in arrivals] == [None] * (len(arrivals) - 1) + [update]
     assert sum(arrival.payload_bytes for arrival in arrivals) == size
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from fedsieve import Detector
-from fedsieve_common.config.detection import Detection
+from fedsieve_common.config.schema import Detection
 from fedsieve_common.errors import StoreError
-from fedsieve_server.detection.examination import examine
-from fedsieve_server.detection.memos import Past
-from fedsieve_server.detection.pool import discoveries, null_quantiles
-from fedsieve_server.detection.registry import make_rule
+from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.geometry import Halves
+from fedsieve_server.detection.history import History
+from fedsieve_server.detection.interface import make_rule
+from fedsieve_server.detection.scores import benjamini_hochberg, null_quantiles
 from tests.support.cohorts import (
     SHIFT,
     SIZE,
@@ -40,7 +41,7 @@ def test_the_threshold_is_benjamini_hochberg_on_ranks_in_the_pool():
         scores = generator.integers(0, 130, generator.integers(1, 12)).astype(float)
         pool = generator.integers(0, 100, generator.integers(60, 150)).astype(float)
         passing = [t for t in scores if len(scores) * (1 + sum(pool >= t)) * 5 <= (1 + len(pool)) * sum(scores >= t)]
-        assert list(discoveries(scores, pool, 0.2)[0]) == list(scores >= min(passing, default=np.inf))
+        assert list(benjamini_hochberg(scores, pool, 0.2)[0]) == list(scores >= min(passing, default=np.inf))
 
 
 @pytest.mark.parametrize("size", [4, 20, 200])
@@ -93,10 +94,10 @@ def test_workers_without_noise_add_nothing_to_the_pool_and_make_nobody_their_twi
     def alter(updates, generator):
         updates[:4] = updates[4:].mean((0, 1)) + 0.05 * generator.standard_normal((4, 2, SIZE))
 
-    past = Past([screening.memo for screening in play(20, alter, rounds=9, trusted=range(4))])
+    past = History([screening.memo for screening in play(20, alter, rounds=9, trusted=range(4))])
     generator = np.random.default_rng(0)
     alter(updates := honest_halves(generator, 20), generator)
-    evidence = examine(updates, list(map(str, range(20))), Detection(), past)
+    evidence = examine(Halves.of(updates), list(map(str, range(20))), Detection(), past)
     assert len(evidence.pool) == 16 * 10
     assert np.flatnonzero(evidence.twins).tolist() == [0, 1, 2, 3]
 

@@ -1,18 +1,18 @@
 """What every rule must do."""
 
 import math
-from typing import get_args
 
 import numpy as np
 import pytest
 
-from fedsieve_common.config.detection import Detection, Method
+from fedsieve_common.config.schema import Detection
 from fedsieve_common.errors import ConfigError
-from fedsieve_server.detection.registry import RULES, check_cohort_size, make_rule
+from fedsieve_common.registry import DETECTORS
+from fedsieve_server.detection.interface import make_rule
 from tests.support.cohorts import cohort_of, flagged_rows, honest_halves
 
-ROBUST = [method for method in RULES if method != "none"]
-every_rule = pytest.mark.parametrize("method", RULES)
+ROBUST = [method for method in DETECTORS if method != "none"]
+every_rule = pytest.mark.parametrize("method", list(DETECTORS))
 
 
 def screen(method, updates, settings=None, **options):
@@ -29,10 +29,6 @@ def awkward_cohorts():
             yield np.broadcast_to(updates[:, :1], updates.shape)
             yield np.concatenate([np.full_like(updates[:1], 1e15), updates[1:]])
             yield np.concatenate([updates[:1], 0 * updates[1:]])
-
-
-def test_the_config_and_the_table_name_the_same_rules():
-    assert set(get_args(Method)) == set(RULES)
 
 
 @every_rule
@@ -126,9 +122,9 @@ def test_flags_on_half_the_cohort_are_not_trusted():
     ("method", "fewest"), [("bymi-geom", 10), ("bymi-filter", 10), ("bymi-filter+", 10), ("krum", 5)]
 )
 def test_a_rule_that_needs_more_workers_is_refused(method, fewest):
-    check_cohort_size(Detection(method=method), fewest)
+    make_rule(Detection(method=method)).check_cohort_size(fewest)
     with pytest.raises(ConfigError, match=r"detection\.method.*bymi-pooled"):
-        check_cohort_size(Detection(method=method), fewest - 1)
+        make_rule(Detection(method=method)).check_cohort_size(fewest - 1)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from fedsieve_common.errors import StoreError
-from fedsieve_server.store.journal import Journal, pack_record, read_records
+from fedsieve_server.store.run_store import Journal, pack_record, read_records
 
 
 @pytest.fixture

@@ -42,9 +42,9 @@ def crashed(tmp_path, monkeypatch):
     """The folder as `kill -9` would leave it just after round 6."""
     commit = RunStore.commit
 
-    def commit_and_copy(store, entry):
-        commit(store, entry)
-        if entry.step.round == 6:
+    def commit_and_copy(store, step, line, memos):
+        commit(store, step, line, memos)
+        if step.round == 6:
             (tmp_path / "live").copy(tmp_path / "crashed")
 
     with monkeypatch.context() as patch:

@@ -25,7 +25,7 @@ function notices(run) {
     run.status === "interrupted" && "The run was interrupted. The same command resumes it.",
     run.status === "failed" && `The run failed: ${run.error}`,
     !run.rounds && "No round has been committed.",
-    run.compression.includes("WARNING") && run.compression,
+    run.warning && `Compression: ${run.warning}.`,
     ...notes.map(([note, rounds]) => `In ${counted(rounds, "round")}: ${note}`),
   ].filter(Boolean).map((text) => html("p", { class: "notice" }, text));
 }

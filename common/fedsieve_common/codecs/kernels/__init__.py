@@ -1,1 +1,0 @@
-"""Numba kernels. None checks bounds, so callers check sizes; none uses fast-math, so all CPUs agree to the bit."""

@@ -1,1 +1,0 @@
-"""Real workers, over gRPC and TLS."""
