@@ -35,11 +35,12 @@ COPY --from=package /dist /opt/fedsieve/dist
 COPY docker/scripts /opt/fedsieve
 COPY docker/project /project
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+# A new volume takes the owner of its mount point, so each of those is made here.
 RUN pip install --no-index --no-deps --no-cache-dir /opt/fedsieve/dist/*.whl \
  && NUMBA_CACHE_DIR=/opt/fedsieve/kernels python /opt/fedsieve/warm_up.py \
  && chmod -R a+rX /opt/fedsieve /project \
  && useradd --uid 10001 --home-dir /tmp --no-create-home fedsieve \
- && install -d -o fedsieve -g fedsieve /runs
+ && install -d -o fedsieve -g fedsieve /runs /invite $(seq -f /invites/worker-%g 256)
 USER 10001
 ENV HOME=/tmp
 WORKDIR /runs

@@ -5,13 +5,24 @@ x-project: &project
   target: /project
   read_only: true
 
+x-environment: &environment
+  RUN: ${RUN:-own-${WORKERS:-8}}
+
+x-worker: &worker
+  volumes: [*project]
+  environment:
+    <<: *environment
+    ATTACKERS: ${ATTACKERS:-0}
+
 services:
   coordinator:
     volumes: [*project]
-    environment:
-      OUT: /runs/${RUN:-own-${WORKERS:-8}}
-
-  worker:
-    volumes: [*project]
-    environment:
-      ATTACKERS: ${ATTACKERS:-0}
+    environment: *environment
+  worker-1: *worker
+  worker-2: *worker
+  worker-3: *worker
+  worker-4: *worker
+  worker-5: *worker
+  worker-6: *worker
+  worker-7: *worker
+  worker-8: *worker

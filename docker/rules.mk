@@ -9,7 +9,8 @@ DOWNLOAD = $(PYTHON) -m pip --disable-pip-version-check download -q --dest $(WHE
 .PHONY: up wheels test-compose
 
 up:
-	docker compose -f docker/compose.yaml up
+	docker compose -f docker/compose.yaml $(if $(PROJECT),-f docker/own-task.yaml) config --format json \
+	  | $(PYTHON) docker/scripts/scale.py | docker compose -f - up --remove-orphans
 
 # With BASE_HAS_TORCH=1, torch is left out.
 wheels:

@@ -10,6 +10,7 @@ from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import ConfigError
 
 CONFIG = Path("/project/config.toml")
+RUN = os.environ["RUN"]
 HOST = "coordinator"
 PORT = 7433
 
@@ -24,3 +25,12 @@ def read_config() -> Config:
         return load_config(CONFIG, parse_overrides(overrides()))
     except ConfigError as error:
         sys.exit(f"Error: {error}")
+
+
+def invite_file(volume: Path) -> Path:
+    return volume / RUN / "worker.invite"
+
+
+def finished_mark(volume: Path, config: Config) -> Path:
+    """The file that tells a worker that no coordinator will wait for it, since the run has all its rounds."""
+    return volume / RUN / f"finished-{config.rounds}"

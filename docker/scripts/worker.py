@@ -1,16 +1,24 @@
-"""A worker's container: fetches its invite, and becomes `fedsieve join`."""
+"""A worker's container: waits for the invite in its volume, and becomes `fedsieve join`."""
 
 import os
+import socket
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from compose_settings import HOST, read_config
-from invite_desk import FINISHED, ask_desk
+from compose_settings import finished_mark, invite_file, read_config
 
-from fedsieve_common.files import write_secret
-from fedsieve_common.wire.invite import Invite
+VOLUME = Path("/invite")
+# A coordinator that starts a run afresh takes an old mark away within this time.
+MARK_SECONDS = 10
 
-INVITE = Path("/tmp/worker.invite")  # in memory, and in this container alone
+
+def happens(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()
 
 
 def whole_number(setting: str, default: int) -> int:
@@ -22,13 +30,16 @@ def whole_number(setting: str, default: int) -> int:
 
 config = read_config()
 patience, attackers = whole_number("PATIENCE", 60), whole_number("ATTACKERS", config.workers // 4)
-answer = ask_desk(HOST, patience)
-if answer == FINISHED:
+site = int(socket.gethostname().removeprefix("worker-")) - 1
+if site >= config.workers:
+    print(f"Not needed with WORKERS={config.workers}")
+    sys.exit()
+invite = invite_file(VOLUME)
+if not happens(invite.exists, patience):
+    sys.exit(f"Error: the coordinator has left no invite in {patience} s; see its log")
+if not happens(lambda: not finished_mark(VOLUME, config).exists(), MARK_SECONDS):
     print("The run has finished")
     sys.exit()
-if not answer.startswith("{"):
-    sys.exit(f"Error: {answer}")
-write_secret(INVITE, answer)
 
 options = {
     "task": config.task,
@@ -36,9 +47,9 @@ options = {
     "device": config.device,
     "keepalive": config.network.keepalive,
     "patience": patience,
-    "attack": os.environ["ATTACK"] if Invite.read(INVITE).site >= config.workers - attackers else None,
+    "attack": os.environ["ATTACK"] if site >= config.workers - attackers else None,
 }
 # The containers share one host's cores.
 os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.process_cpu_count() or 1) // config.cohort_size)))
 given = [f"--{option}={value}" for option, value in options.items() if value is not None]
-os.execvp("fedsieve", ["fedsieve", "join", str(INVITE), *given])
+os.execvp("fedsieve", ["fedsieve", "join", str(invite), *given])

@@ -32,13 +32,13 @@ class Stack:
 
     def __exit__(self, *_):
         print(self.compose("logs", "--tail=25", check=False))
-        self.compose("down", "--volumes", "--timeout=1")
+        self.compose("down", "--volumes", "--remove-orphans", "--timeout=1")
 
     def compose(self, *arguments, **options):
         return docker("compose", "--project-name", self.name, *self._files, *arguments, env=self.env, **options)
 
     def worker(self, number):
-        return f"{self.name}-worker-{number}"
+        return f"{self.name}-worker-{number}-1"
 
     def inspect(self):
         """By container name."""

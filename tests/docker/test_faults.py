@@ -14,7 +14,7 @@ ROUNDS = 150
 EVERYONE = set(range(1, 9))
 KILLED, CUT_OFF, CRASHED, SLOWED = 1, 2, 3, 6
 ATTACKERS = {"worker-7", "worker-8"}
-ASK_DESK = "import socket; print(socket.create_connection(('coordinator', 7434)).makefile().read())"
+READ_INVITES = "find / -name '*.invite' -exec cat {} + 2>/dev/null; true"
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +63,9 @@ def look_around(stack, seen):
     stack.until(healthy, "the health checks")
     check = seen.running[stack.worker(CUT_OFF)]["Config"]["Healthcheck"]["Test"][1:]
     seen.check_when_cut_off = docker("exec", stack.worker(CUT_OFF), "sh", "-c", '"$@"; echo $?', "-", *check)
-    seen.answers = {n: json.loads(docker("exec", name, "python", "-c", ASK_DESK)) for n, name in connected.items()}
-    seen.stranger = docker("run", "--rm", "--network", stack.network, "fedsieve", "python", "-c", ASK_DESK)
+    seen.invites = {number: docker("exec", name, "sh", "-c", READ_INVITES) for number, name in connected.items()}
+    seen.sockets = docker("exec", stack.coordinator, "cat", "/proc/net/tcp", "/proc/net/tcp6")
     seen.status = docker("exec", stack.worker(4), "cat", "/proc/self/status")
-    seen.invite_files = docker("exec", stack.worker(4), "sh", "-c", "find / -name '*.invite' 2>/dev/null; true")
 
 
 def history_of(run):
@@ -105,14 +104,20 @@ def test_a_worker_that_is_cut_off_fails_its_health_check(run):
     assert run.check_when_cut_off.strip() == "1"
 
 
-def test_each_worker_can_get_its_own_credential_and_no_other(run):
-    for number, invite in run.answers.items():
+def test_each_worker_can_read_its_own_credential_and_no_other(run):
+    invites = {number: json.loads(everything_found) for number, everything_found in run.invites.items()}
+    for number, invite in invites.items():
         assert (invite["name"], invite["site"]) == (f"worker-{number}", number - 1)
         assert invite["credential"] not in run.logs + json.dumps(run.ended)
-    assert len({invite["credential"] for invite in run.answers.values()}) == len(run.answers)
-    assert run.stranger.strip() == ""
-    assert run.invite_files.split() == ["/tmp/worker.invite"]
-    assert all(not run.ended[run.stack.worker(number)]["Mounts"] for number in EVERYONE)
+    assert len({invite["credential"] for invite in invites.values()}) == len(invites)
+    for number in EVERYONE:
+        (mount,) = run.ended[run.stack.worker(number)]["Mounts"]
+        assert (mount["Name"], mount["RW"]) == (f"{run.stack.name}_invite-{number}", False)
+
+
+def test_the_coordinator_offers_the_network_nothing_but_grpc(run):
+    listening = [row[1].split(":") for row in map(str.split, run.sockets.splitlines()) if row[3] == "0A"]
+    assert {int(port, 16) for host, port in listening if not host.endswith("7F")} == {7433}
 
 
 def test_containers_are_unprivileged(run):

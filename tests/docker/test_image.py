@@ -1,8 +1,9 @@
 import json
+import subprocess
 
 import pytest
 
-from tests.docker.stack import Stack, docker
+from tests.docker.stack import DOCKER_FOLDER, Stack, docker
 
 pytestmark = pytest.mark.compose
 
@@ -48,3 +49,14 @@ def test_a_mounted_task_trains_with_another_number_of_workers(image, tmp_path):
     assert sorted(summary["workers"]) == ["worker-1", "worker-2", "worker-3"]
     assert summary["rounds"] == 10
     assert summary["metrics"]["accuracy"] > 0.9
+
+
+def test_make_up_adds_workers_beyond_those_of_the_compose_file(image, tmp_path):
+    with Stack(WORKERS="9", SETTINGS="rounds=2 join_wait=600") as stack:
+        refusal = stack.compose("run", "--rm", "coordinator", check=False)
+        assert "has no worker-9; for WORKERS=9, use `make up`" in refusal
+        environment = stack.env | {"COMPOSE_PROJECT_NAME": stack.name}
+        subprocess.run(["make", "up"], cwd=DOCKER_FOLDER.parent, env=environment, check=True, timeout=300)
+        summary = json.loads((stack.copy_results(tmp_path / "run") / "summary.json").read_text())
+    docker("volume", "rm", f"{stack.name}_invite-9")
+    assert sorted(summary["workers"]) == [f"worker-{number}" for number in range(1, 10)]
