@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fedsieve.modes import run_locally, simulate_run
 from fedsieve.run_spec import RunSpec
 from fedsieve.summary import read_summary
-from fedsieve.tasks.registry import is_built_in, task_file
-from fedsieve.tasks.user_files import forget_files
+from fedsieve.tasks.loading import forget_files, is_built_in, task_file
 from fedsieve_common.config.loading import load_config
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.task import Task

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fedsieve.tasks.registry import find_task
+from fedsieve.tasks.loading import find_task
 from fedsieve_common.config.schema import Config, WorkerSettings
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.task import Task

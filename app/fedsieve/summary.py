@@ -9,8 +9,7 @@ from fedsieve.run_spec import RunSpec
 from fedsieve_common.errors import StoreError
 from fedsieve_common.files import write_durably
 from fedsieve_server.store.folder import RunFolder
-from fedsieve_server.store.history import RoundRecord, read_history
-from fedsieve_server.store.totals import RunTotals
+from fedsieve_server.store.history import RoundRecord, RunTotals, read_history
 
 type Status = Literal["running", "finished", "failed", "interrupted"]
 

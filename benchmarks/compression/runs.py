@@ -7,7 +7,7 @@ from typing import Any
 import fedsieve
 from benchmarks.rig.trials import remembered
 from benchmarks.rig.yardstick import as_yardstick
-from fedsieve.tasks.registry import find_task
+from fedsieve.tasks.loading import find_task
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import RunError
 

@@ -15,7 +15,7 @@ from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
 from fedsieve_common.config.schema import Detection
 from fedsieve_server.detection import constants
-from fedsieve_server.store.totals import PERSISTENT_SHARE
+from fedsieve_server.store.history import PERSISTENT_SHARE
 
 ROUNDS, SEEDS, EVEN = 40, range(10), "even digits"
 UNEVEN_KINDS = [name for name in KINDS if name != EVEN]

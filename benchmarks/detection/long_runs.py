@@ -8,7 +8,7 @@ from benchmarks.detection.estimates import estimate, seeds
 from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
 from fedsieve.summary import detection_rates
-from fedsieve_server.store.totals import PERSISTENT_SHARE
+from fedsieve_server.store.history import PERSISTENT_SHARE
 
 WORKERS, ROUNDS, LAST_ROUNDS, FEDERATIONS = 8, 200, 50, 4
 CELLS = [("iid", 0), ("iid", 2), ("dirichlet:1", 0), ("dirichlet:1", 2)]

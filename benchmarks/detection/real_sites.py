@@ -18,7 +18,7 @@ from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
 from benchmarks.rig.yardstick import untrusted_test_samples
 from fedsieve_common.model.objective import evaluate
-from fedsieve_server.store.totals import PERSISTENT_SHARE
+from fedsieve_server.store.history import PERSISTENT_SHARE
 
 FEDERATIONS = 3
 ARMS: dict[str, dict[str, Any]] = {

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from benchmarks.detection import fast_sgd
 from benchmarks.detection.federation import Federation
-from fedsieve.tasks.registry import find_task
+from fedsieve.tasks.loading import find_task
 from fedsieve_common.config.schema import Config
 from fedsieve_common.task import Site
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsieve_client.constraints import confinement, proximal_term
 from fedsieve_common.arrays import Integers
@@ -117,6 +118,8 @@ class Trainer:
         optimizer: Stepper
         if self.task.optimizer:
             optimizer = self.task.optimizer(list(parameters), lr)
+        elif training.is_plain_sgd:
+            optimizer = PlainSgd(parameters, lr)
         elif training.optimizer == "adam":
             optimizer = torch.optim.AdamW(parameters, lr, weight_decay=training.weight_decay, fused=True)
         else:
@@ -132,6 +135,20 @@ class Trainer:
     def _clear_gradients(self) -> None:
         for parameter in self.binding.parameters:
             parameter.grad = None
+
+
+@dataclass(frozen=True)
+class PlainSgd:
+    """Stateless SGD, in place of `torch.optim.SGD`, which is slower to start and to step: see docs/architecture.md."""
+
+    parameters: list[Tensor]
+    lr: float
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.add_(parameter.grad, alpha=-self.lr)
 
 
 def fit(

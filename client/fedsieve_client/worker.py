@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from fedsieve_client.training import LocalUpdate, SiteState, Trainer, fatal_failure, fit
 from fedsieve_common.codecs.interface import warm_up
-from fedsieve_common.config.explaining import explain
+from fedsieve_common.config.loading import explain
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import FedsieveError, PayloadError, RunError, TaskError
 from fedsieve_common.messages import Failure, ModelVersion

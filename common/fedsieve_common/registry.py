@@ -61,7 +61,7 @@ DETECTORS = Registry(
         "bymi-geom": "fedsieve_server.detection.published:BymiGeom",
         "bymi-filter": "fedsieve_server.detection.published:BymiFilter",
         "bymi-filter+": "fedsieve_server.detection.published:BymiFilterPlus",
-        "rmdp-bh": "fedsieve_server.detection.rmdp:RmdpBh",
+        "rmdp-bh": "fedsieve_server.detection.baselines:RmdpBh",
         "krum": "fedsieve_server.detection.baselines:Krum",
         "multi-krum": "fedsieve_server.detection.baselines:MultiKrum",
         "faba": "fedsieve_server.detection.baselines:Faba",

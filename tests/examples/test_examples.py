@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fedsieve
-from fedsieve.tasks.user_files import import_file
+from fedsieve.tasks.loading import import_file
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from fedsieve.attacks.context import AttackContext, AttackMethod, Coalition
 from fedsieve_client.training import LocalUpdate, SiteState, Trainer
-from fedsieve_common.config.explaining import explain
+from fedsieve_common.config.loading import explain
 from fedsieve_common.config.schema import Attack
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.messages import Job

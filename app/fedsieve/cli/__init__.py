@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fedsieve.cli import authoring, operating, reporting, training
+from fedsieve.cli import authoring, operating, training
 from fedsieve_common.errors import FedsieveError, TaskError
 
 app = typer.Typer(
@@ -29,7 +29,7 @@ for command in (
     operating.join,
     operating.status,
     operating.health,
-    reporting.report,
+    operating.report,
 ):
     app.command()(command)
 

@@ -1,5 +1,6 @@
 """Commands for bringing a model of one's own."""
 
+import os
 import shlex
 import time
 from pathlib import Path
@@ -7,15 +8,25 @@ from typing import Annotated
 
 import typer
 
-from fedsieve.cli.options import ConfigFile, Overrides, load_spec
+from fedsieve.cli.training import ConfigFile, Overrides, load_spec
 from fedsieve_common.errors import ConfigError, TaskError
+
+_STARTER = Path(__file__).parents[1] / "authoring/starter"
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is not there.")] = Path()) -> None:
     """Write a task file and a config to start from."""
-    from fedsieve.authoring.starting import write_starter
-
-    task, config = write_starter(folder)
+    task, config = folder / "task.py", folder / "fedsieve.toml"
+    for path in (task, config):
+        if os.path.lexists(path):
+            raise ConfigError(f"{path} exists, and init never overwrites; choose another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (task, config):
+            with path.open("xb") as file:
+                file.write((_STARTER / path.name).read_bytes())
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}") from None
     typer.echo(f"Wrote {task} and {config}. They run as they are:")
     for command in ("check", "run"):
         typer.echo(f"  fedsieve {command} {shlex.quote(str(config))}")
@@ -31,7 +42,7 @@ def check(
 ) -> None:
     """A dry run: the model, the data, one local step and the bytes of a round."""
     from fedsieve.run_spec import RunSpec
-    from fedsieve.tasks.registry import task_file
+    from fedsieve.tasks.loading import task_file
     from fedsieve_common.config.loading import load_config, parse_overrides
     from fedsieve_common.task import Site
 

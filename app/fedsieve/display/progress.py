@@ -13,8 +13,7 @@ from rich.table import Column
 from fedsieve.display.wording import metrics_text, saving_text
 from fedsieve_common.config.schema import Config
 from fedsieve_common.text import byte_size, name_list
-from fedsieve_server.store.history import RoundRecord, is_reduced
-from fedsieve_server.store.totals import RunTotals
+from fedsieve_server.store.history import RoundRecord, RunTotals, is_reduced
 
 log = logging.getLogger("fedsieve")
 

@@ -8,8 +8,7 @@ from fedsieve_common.text import name_list
 from fedsieve_server.membership import Roster
 from fedsieve_server.monitoring.presence import Presence, read_presence
 from fedsieve_server.store.folder import RunFolder
-from fedsieve_server.store.history import read_history
-from fedsieve_server.store.totals import RunTotals
+from fedsieve_server.store.history import RunTotals, read_history
 
 _MOST_NAMES = 40
 

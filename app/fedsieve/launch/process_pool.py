@@ -18,6 +18,7 @@ import cloudpickle
 from threadpoolctl import threadpool_limits
 
 from fedsieve.run_spec import RunSpec
+from fedsieve.tasks.loading import is_built_in
 from fedsieve_common.errors import RunError, TaskError
 from fedsieve_common.wire.channel import allow_many_descriptors
 
@@ -41,7 +42,8 @@ class ProcessPool:
         allow_many_descriptors()
         if sys.platform == "linux":
             # The first use of torch.optim imports as much again as torch. With a core each, children do that sooner.
-            shared = ["torch._dynamo"] if size > spec.cores else []
+            without_optim = is_built_in(spec.config.task) and spec.config.training.is_plain_sgd
+            shared = ["torch._dynamo"] if size > spec.cores and not without_optim else []
             _CONTEXT.set_forkserver_preload(["fedsieve.launch.preload", *shared])
             with _main_module_hidden():
                 forkserver.ensure_running()

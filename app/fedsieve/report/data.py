@@ -2,12 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from fedsieve.report.timeline import Timeline
+from fedsieve.report.spans import Spans
 from fedsieve.report.verdict_map import VerdictMap
-from fedsieve_server.store.history import RoundRecord
-from fedsieve_server.store.totals import RunTotals
+from fedsieve_server.ledger import KINDS, add_rows
+from fedsieve_server.store.history import RoundRecord, RunTotals
+
+MOST_POINTS = 1000
+MOST_BARS = 128
+MOST_METRICS = 12
 
 
 class ReportData:
@@ -39,3 +44,63 @@ class ReportData:
 def dense_by_worker(record: RoundRecord) -> dict[str, int]:
     """What float32 FedAvg would have moved: the model both ways, for each worker that answered."""
     return dict.fromkeys(record["workers"], record["bytes"]["dense"] // max(1, len(record["workers"])))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Metrics of the model after `round`, and the bytes that it took to get there."""
+
+    round: int
+    moved: int
+    metrics: dict[str, float]
+
+    def merged(self, later: Self) -> Self:
+        return later
+
+
+@dataclass(frozen=True)
+class Costs:
+    seconds: dict[str, float]
+    bytes: dict[str, int]
+
+    def merged(self, later: Costs) -> Costs:
+        seconds = self.seconds | {phase: self.seconds.get(phase, 0) + time for phase, time in later.seconds.items()}
+        return Costs(seconds, add_rows(self.bytes, later.bytes))
+
+
+class Timeline:
+    """Metrics, bytes and time, round by round."""
+
+    def __init__(self) -> None:
+        self._readings: Spans[Reading] = Spans()
+        self._costs: Spans[Costs] = Spans()
+        self._moved = 0
+
+    def add(self, record: RoundRecord) -> None:
+        before = self._moved
+        self._moved += record["bytes"]["up"] + record["bytes"]["down"]
+        if record["metrics"]:
+            evaluated = record["evaluated"]
+            moved = self._moved if evaluated == record["round"] else before
+            self._readings.add(Reading(evaluated, moved, record["metrics"]), MOST_POINTS)
+        seconds = dict(record["seconds"])
+        # A record holds the commit time of the round before it.
+        if (commit := seconds.pop("commit", 0)) and self._costs.items:
+            self._costs.items[-1] = self._costs.items[-1].merged(Costs({"commit": commit}, {}))
+        self._costs.add(Costs(seconds, record["bytes"]), MOST_BARS)
+
+    def export(self) -> dict[str, Any]:
+        readings, costs = self._readings.items, self._costs.items
+        names = {name for reading in readings for name in reading.metrics}
+        names_shown = sorted(names, key=lambda name: (name not in ("accuracy", "loss"), name))[:MOST_METRICS]
+        phases = dict.fromkeys(phase for span in costs for phase in span.seconds)
+        return {
+            "metrics": [{"name": name, "points": _points(readings, name)} for name in names_shown],
+            "ends": self._costs.ends,
+            "seconds": {phase: [round(span.seconds.get(phase, 0), 5) for span in costs] for phase in phases},
+            "bytes": {kind: [span.bytes[kind] for span in costs] for kind in KINDS},
+        }
+
+
+def _points(readings: list[Reading], name: str) -> list[tuple[int, int, float]]:
+    return [(at.round, at.moved, float(f"{at.metrics[name]:.5g}")) for at in readings if name in at.metrics]

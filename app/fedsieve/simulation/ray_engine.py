@@ -8,21 +8,23 @@ import pickle
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from fedsieve.launch.process_pool import pickle_task
 from fedsieve.run_spec import RunSpec
 from fedsieve.simulation.host import Engine, Host, HostLost, HostReply, HostRequest
-from fedsieve.simulation.sources import Sources
+from fedsieve.tasks.loading import is_built_in, modules_from, task_file
 from fedsieve_common.codecs.interface import warm_up
-from fedsieve_common.errors import ConfigError, RunError
-from fedsieve_common.text import counted, printable
+from fedsieve_common.errors import ConfigError, RunError, TaskError
+from fedsieve_common.text import byte_size, counted, printable
 
 log = logging.getLogger("fedsieve")
 
+MAX_SOURCE_BYTES = 50_000_000
 _NOTICE_SECONDS = 30.0
 _CLEAN_UP_SECONDS = 5.0
 
@@ -165,3 +167,54 @@ class _HostActor:
             warm_up(spec.config.compression)
             self._host = Host(spec)
         return self._host
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The user's Python files, packed so that a node of their Ray cluster can load a task that it does not have."""
+
+    folder: Path
+    files: dict[str, bytes]  # by their paths within the folder
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> Self:
+        """The files that a task can import from beside its own, or beside the script or notebook that defines it."""
+        file = task_file(spec.config.task)
+        folder = file.parent if file else Path(sys.path[0]).absolute()
+        paths = set() if is_built_in(spec.config.task) else set(_python_files(folder))
+        if sum(path.stat().st_size for path in paths) > MAX_SOURCE_BYTES:
+            raise TaskError(
+                f"The Python files in {folder} are over {byte_size(MAX_SOURCE_BYTES)}, too much to send to Ray; "
+                "give the task a folder of its own"
+            )
+        return cls(folder, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+
+    def unpack(self, spare: Path) -> Path:
+        """Makes the files importable. A node's own equal files are preferred, so that data beside them is found."""
+        folder = self.folder
+        if not all(_holds(folder / name, text) for name, text in self.files.items()):
+            folder = spare
+            for name, text in self.files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(text)
+        if self.files:
+            sys.path.insert(0, str(folder))
+        return folder
+
+    def relocated(self, spec: RunSpec, folder: Path) -> RunSpec:
+        config = spec.config
+        if task_file(config.task) is None:
+            return spec
+        task = str(folder / Path(config.task).name)
+        return replace(spec, config=config.model_copy(update={"task": task}))
+
+
+def _python_files(folder: Path) -> Iterator[Path]:
+    yield from modules_from(folder).values()
+    packages = [marker.parent.rglob("*.py") for marker in folder.glob("*/__init__.py")]
+    for paths in (folder.glob("*.py"), *packages):
+        yield from filter(Path.is_file, paths)
+
+
+def _holds(path: Path, text: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == text

@@ -49,6 +49,10 @@ class Training(Section):
     weight_decay: float = Field(default=0.0, ge=0)
     proximal: float = Field(default=0.0, ge=0)  # FedProx's mu
 
+    @property
+    def is_plain_sgd(self) -> bool:
+        return self.optimizer == "sgd" and not (self.momentum or self.weight_decay)
+
     def lr_factor(self, round_number: int, rounds: int) -> float:
         """The schedule's factor on the learning rate."""
         progress = (round_number - 1) / rounds

@@ -60,11 +60,6 @@ def whole_updates(updates: Floats) -> Floats:
     return rows
 
 
-def half_spreads(updates: Floats) -> Doubles:
-    """The squared length of half the difference between each worker's halves: its sampling noise."""
-    return np.concatenate([squares((first - second)[None]) for first, second in updates]) / 4
-
-
 def lowest(values: Doubles, count: int) -> Bools:
     """Marks the `count` lowest values; the earlier row wins a tie."""
     chosen = np.zeros(len(values), bool)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from fedsieve_common.arrays import Doubles, Floats, Integers
-from fedsieve_common.config.explaining import explain
+from fedsieve_common.config.loading import explain
 from fedsieve_common.config.schema import Detection
 from fedsieve_common.errors import ConfigError, PayloadError
 from fedsieve_server.detection.interface import Cohort, Verdict

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from fedsieve_common.config.schema import Network
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.wire.address import Address
-from fedsieve_server.store.totals import RunTotals
+from fedsieve_server.store.history import RunTotals
 
 log = logging.getLogger("fedsieve")
 

@@ -13,10 +13,9 @@ from fedsieve_server.rounds.global_model import GlobalModel
 from fedsieve_server.rounds.recorder import Recorder
 from fedsieve_server.rounds.round import Rounds
 from fedsieve_server.store.folder import RunFolder
-from fedsieve_server.store.history import RoundRecord, to_line
+from fedsieve_server.store.history import RoundRecord, RunTotals, to_line
 from fedsieve_server.store.manifest import Manifest
 from fedsieve_server.store.run_store import RunStore
-from fedsieve_server.store.totals import RunTotals
 from fedsieve_server.transport.interface import Transport
 
 

@@ -7,8 +7,7 @@ from fedsieve_server.detection.interface import Verdict
 from fedsieve_server.ledger import Counted, Ledger, Traffic, add_rows, byte_totals
 from fedsieve_server.rounds.collection import Attendance
 from fedsieve_server.store.folder import RunFolder
-from fedsieve_server.store.history import FORMAT, RoundRecord, VerdictRecord, read_history
-from fedsieve_server.store.totals import RunTotals
+from fedsieve_server.store.history import FORMAT, RoundRecord, RunTotals, VerdictRecord, read_history
 
 
 class RoundResult(NamedTuple):

@@ -1,16 +1,19 @@
-"""`rounds.jsonl`: a line for each committed round."""
+"""`rounds.jsonl`, a line for each committed round, and its totals for `summary.json`, `status` and the metrics."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from fedsieve_common.errors import StoreError
 from fedsieve_common.messages import RefusalKind
 from fedsieve_server.detection.interface import Outcome
-from fedsieve_server.ledger import Counted, Row
+from fedsieve_server.ledger import Counted, Row, add_into, add_rows, byte_totals
 
 FORMAT = 1
+# One false flag names nobody: a worker is named for being flagged in this share of its rounds, and more than once.
+PERSISTENT_SHARE = 1 / 3
 
 
 class VerdictRecord(TypedDict):
@@ -82,3 +85,105 @@ def parse_line(line: bytes, number: int, path: Path) -> RoundRecord:
     if round_number != number:
         raise StoreError(f"Line {number} of {path} is of round {round_number}; restore it from a backup")
     return record
+
+
+@dataclass
+class WorkerTotals:
+    rounds: int = 0
+    flagged: int = 0
+    differed: int = 0
+    reduced: int = 0  # rounds in which it was kept, yet counted for less
+    refused: int = 0
+    missed: int = 0
+    flag_reason: str = ""
+    reduction_reason: str = ""
+    refusal_reason: str = ""
+    flagged_deviation_sum: float = 0.0
+    traffic: Row = field(default_factory=add_rows)
+
+    @property
+    def persistent(self) -> bool:
+        return self.flagged >= max(2, PERSISTENT_SHARE * self.rounds)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "rounds": self.rounds,
+            "flagged": self.flagged,
+            "deviation": self.flagged_deviation_sum / self.flagged if self.flagged_deviation_sum else None,
+            "flag_reason": self.flag_reason,
+            "differed": self.differed,
+            "reduced": self.reduced,
+            "reduction_reason": self.reduction_reason,
+            "refused": self.refused,
+            "refusal_reason": self.refusal_reason,
+            "missed": self.missed,
+            "bytes": dict(self.traffic),
+        }
+
+
+class RunTotals:
+    def __init__(self, records: Iterable[RoundRecord] = ()) -> None:
+        self.last: RoundRecord | None = None
+        self.metrics: dict[str, float] = {}
+        self.first_loss: float | None = None
+        self.workers: dict[str, WorkerTotals] = {}
+        self.bytes = byte_totals([], 0)
+        self.counted: set[str] = set()
+        self.notes: dict[str, int] = {}
+        for record in records:
+            self.add(record)
+
+    @property
+    def rounds(self) -> int:
+        return self.last["round"] if self.last else 0
+
+    def add(self, record: RoundRecord) -> None:
+        self.last = record
+        self.metrics = record["metrics"] or self.metrics
+        if self.first_loss is None:
+            self.first_loss = record["metrics"].get("loss")
+        self.counted.add(record["counted"])
+        if record["note"]:
+            self.notes[record["note"]] = self.notes.get(record["note"], 0) + 1
+        for name, verdict in record["verdicts"].items():
+            worker = self._worker(name)
+            worker.rounds += 1
+            if verdict["outcome"] == "flagged":
+                worker.flagged += 1
+                worker.flag_reason = verdict["reason"]
+                worker.flagged_deviation_sum += verdict["deviation"] or 0
+            worker.differed += verdict["outcome"] == "differs"
+            if is_reduced(verdict):
+                worker.reduced += 1
+                worker.reduction_reason = verdict["reason"]
+        for refusal in record["refused"]:
+            worker = self._worker(refusal["worker"])
+            worker.refused += refusal["times"]
+            worker.refusal_reason = f"{refusal['kind']}: {refusal['reason']}"
+        for name in record["missing"]:
+            self._worker(name).missed += 1
+        self.add_traffic(record["ledger"], record["bytes"])
+
+    def add_traffic(self, ledger: dict[str, Row], total: Row) -> None:
+        for name, row in ledger.items():
+            add_into(self._worker(name).traffic, row)
+        self.bytes = byte_totals([self.bytes, total], self.bytes["dense"] + total["dense"])
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "rounds": self.rounds,
+            "metrics": self.metrics,
+            "bytes": self.bytes,
+            "counted": " and ".join(sorted(self.counted)),
+            "compression": self.last["compression"] if self.last else "",
+            "warning": self.last.get("warning", "") if self.last else "",
+            "persistently_flagged": [name for name, worker in self.workers.items() if worker.persistent],
+            "notes": self.notes,
+            "workers": {name: worker.summary() for name, worker in self.workers.items()},
+        }
+
+    def _worker(self, name: str) -> WorkerTotals:
+        if name not in self.workers:
+            self.workers[name] = WorkerTotals()
+        return self.workers[name]

@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from fedsieve.cli import authoring
-from fedsieve.tasks.user_files import forget_files
+from fedsieve.tasks.loading import forget_files
 from fedsieve_common.errors import ConfigError, TaskError
 from fedsieve_common.model.user_code import user_traceback
 from tests.support.own_model import simulate

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fedsieve.cli.reporting import report
+from fedsieve.cli.operating import report
 from fedsieve.report.page import publishing
 from fedsieve_common.errors import FedsieveError
 from fedsieve_server.ledger import KINDS

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from fedsieve.report import timeline, verdict_map
+from fedsieve.report import data as report_data
+from fedsieve.report import verdict_map
 from fedsieve.report.data import ReportData
 from fedsieve.report.spans import Spans
 from fedsieve_server.ledger import KINDS
@@ -30,8 +31,8 @@ def test_spans_cover_each_round_once_whatever_the_limit_does(seed):
 
 
 def test_a_long_run_is_thinned_but_its_totals_are_exact(monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_POINTS", 16)
-    monkeypatch.setattr(timeline, "MOST_BARS", 16)
+    monkeypatch.setattr(report_data, "MOST_POINTS", 16)
+    monkeypatch.setattr(report_data, "MOST_BARS", 16)
     monkeypatch.setattr(verdict_map, "MOST_SCORES", 200)
     history = list(make_history(workers=20, rounds=101))
     run = ReportData(history).export()

@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from fedsieve.run_spec import RunSpec
-from fedsieve.simulation import sources
-from fedsieve.simulation.sources import Sources
+from fedsieve.simulation import ray_engine
+from fedsieve.simulation.ray_engine import Sources
 from fedsieve_common.config.loading import load_config
 from fedsieve_common.errors import TaskError
 
@@ -35,6 +35,6 @@ def test_a_node_uses_its_own_files_only_if_they_are_the_same(spec, tmp_path):
 
 
 def test_too_much_is_refused(spec, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_SOURCE_BYTES", 20)
+    monkeypatch.setattr(ray_engine, "MAX_SOURCE_BYTES", 20)
     with pytest.raises(TaskError, match="a folder of its own"):
         Sources.of(spec)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fedsieve
-from fedsieve.tasks.registry import find_task
+from fedsieve.tasks.loading import find_task
 from fedsieve.tasks.tcga_brca import concordance, cox_loss
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import TaskError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedsieve.tasks.splits import split_samples
+from fedsieve.tasks.classification import split_samples
 from fedsieve_common.errors import ConfigError
 
 LABELS = np.arange(6000) % 10

@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from fedsieve.tasks.registry import find_task
-from fedsieve.tasks.user_files import forget_files, import_file
+from fedsieve.tasks.loading import find_task, forget_files, import_file
 from fedsieve_common.errors import TaskError
 
 TEXT = "import fedsieve\nclass Net: pass\nmine = fedsieve.Task(Net, lambda site: 'café')\n"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedsieve_server.detection.spectral import filtered_mean, top_direction
+from fedsieve_server.detection.published import filtered_mean, top_direction
 
 SHAPES = [(4, 3), (12, 500), (60, 7), (60, 120), (150, 200)]
 
