@@ -21,10 +21,13 @@ SPEED = {
     "scale": "system.scale:main",
     "hosts": "system.simulation:main",
     "interfaces": "system.interfaces:main",
+    "own-loop": "system.own_training:costs",
 }
 # These need no quiet machine, and resume where they were stopped.
 STUDIES = {
     "headline": "system.headline:main",
+    "examples": "system.own_training:examples",
+    "kept-state": "detection.own_training:main",
     "error": "compression.quantizers:errors",
     "accuracy": "compression.accuracy:main",
     "konecny": "compression.paper:main",

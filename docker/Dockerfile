@@ -40,9 +40,9 @@ RUN pip install --no-index --no-deps --no-cache-dir /opt/fedsieve/dist/*.whl \
  && NUMBA_CACHE_DIR=/opt/fedsieve/kernels python /opt/fedsieve/warm_up.py \
  && chmod -R a+rX /opt/fedsieve /project \
  && useradd --uid 10001 --home-dir /tmp --no-create-home fedsieve \
- && install -d -o fedsieve -g fedsieve /runs /invite $(seq -f /invites/worker-%g 256)
+ && install -d -o fedsieve -g fedsieve /runs /invite /state $(seq -f /invites/worker-%g 256)
 USER 10001
-ENV HOME=/tmp
+ENV HOME=/tmp XDG_STATE_HOME=/state
 WORKDIR /runs
 ENTRYPOINT ["sh", "/opt/fedsieve/entrypoint.sh"]
 CMD ["fedsieve", "--help"]

@@ -66,14 +66,14 @@ services:
       start_period: 2m
 
   # A service each, since replicas would share their mounts. `make up` adds or removes some to match WORKERS.
-  worker-1: {<<: *worker, hostname: worker-1, volumes: ["invite-1:/invite:ro"]}
-  worker-2: {<<: *worker, hostname: worker-2, volumes: ["invite-2:/invite:ro"]}
-  worker-3: {<<: *worker, hostname: worker-3, volumes: ["invite-3:/invite:ro"]}
-  worker-4: {<<: *worker, hostname: worker-4, volumes: ["invite-4:/invite:ro"]}
-  worker-5: {<<: *worker, hostname: worker-5, volumes: ["invite-5:/invite:ro"]}
-  worker-6: {<<: *worker, hostname: worker-6, volumes: ["invite-6:/invite:ro"]}
-  worker-7: {<<: *worker, hostname: worker-7, volumes: ["invite-7:/invite:ro"]}
-  worker-8: {<<: *worker, hostname: worker-8, volumes: ["invite-8:/invite:ro"]}
+  worker-1: {<<: *worker, hostname: worker-1, volumes: ["invite-1:/invite:ro", "state-1:/state"]}
+  worker-2: {<<: *worker, hostname: worker-2, volumes: ["invite-2:/invite:ro", "state-2:/state"]}
+  worker-3: {<<: *worker, hostname: worker-3, volumes: ["invite-3:/invite:ro", "state-3:/state"]}
+  worker-4: {<<: *worker, hostname: worker-4, volumes: ["invite-4:/invite:ro", "state-4:/state"]}
+  worker-5: {<<: *worker, hostname: worker-5, volumes: ["invite-5:/invite:ro", "state-5:/state"]}
+  worker-6: {<<: *worker, hostname: worker-6, volumes: ["invite-6:/invite:ro", "state-6:/state"]}
+  worker-7: {<<: *worker, hostname: worker-7, volumes: ["invite-7:/invite:ro", "state-7:/state"]}
+  worker-8: {<<: *worker, hostname: worker-8, volumes: ["invite-8:/invite:ro", "state-8:/state"]}
 
 volumes:
   runs:
@@ -85,3 +85,11 @@ volumes:
   invite-6:
   invite-7:
   invite-8:
+  state-1:
+  state-2:
+  state-3:
+  state-4:
+  state-5:
+  state-6:
+  state-7:
+  state-8:

@@ -9,7 +9,7 @@ from typing import Any
 
 import fedsieve
 from fedsieve import extending
-from fedsieve_common.model.samples import Batches
+from fedsieve_common.model.batches import Batches
 from fedsieve_server.detection.public import BymiResult, DetectorResult
 
 PAGE = Path(__file__).with_name("api.md")

@@ -14,13 +14,14 @@ from fedsieve.run_spec import RunSpec
 from fedsieve.summary import read_summary
 from fedsieve.tasks.loading import forget_files, is_built_in, task_file
 from fedsieve_common.config.loading import load_config
+from fedsieve_common.config.schema import TASK_OBJECT
 from fedsieve_common.errors import ConfigError
 from fedsieve_common.task import Task
 from fedsieve_server.store.folder import RunFolder
 from fedsieve_server.store.history import RoundRecord, read_history
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from fedsieve_server.rounds.coordinator import Coordinator
 
@@ -37,6 +38,7 @@ class Result:
         summary: The contents of `summary.json`.
         metrics: The last metrics.
         out: The run folder, if one was named.
+        local: By worker, that site's tensors of `Task.local`, to load into `model` with `strict=False`.
     """
 
     model: nn.Module = field(repr=False)
@@ -44,6 +46,7 @@ class Result:
     summary: dict[str, Any] = field(repr=False)
     metrics: dict[str, float]
     out: Path | None
+    local: dict[str, dict[str, Tensor]] = field(default_factory=dict, repr=False)
 
 
 def run(
@@ -106,7 +109,7 @@ def _make_spec(source: Source, settings: dict[str, Any], processes: int | None) 
     task = settings.get("task", base.get("task"))
     if not isinstance(task, Task):
         return RunSpec(load_config(path, base, settings))
-    return RunSpec(load_config(path, base, settings, {"task": "<Task object>"}), task)
+    return RunSpec(load_config(path, base, settings, {"task": TASK_OBJECT}), task)
 
 
 def _result_of(mode: Callable[[RunFolder], Coordinator], out: str | PathLike[str] | None) -> Result:
@@ -114,7 +117,10 @@ def _result_of(mode: Callable[[RunFolder], Coordinator], out: str | PathLike[str
         model = mode(folder).model.module.eval()
         summary = read_summary(folder)
         history = list(read_history(folder.history))
-        return Result(model, history, summary, summary["metrics"], None if out is None else folder.path)
+        from safetensors.torch import load
+
+        local = {path.stem: load(path.read_bytes()) for path in sorted(folder.local.glob("*.safetensors"))}
+        return Result(model, history, summary, summary["metrics"], None if out is None else folder.path, local)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def run_locally(spec: RunSpec, folder: RunFolder, processes: int | None, progres
         "network": network.model_copy(update={"listen": "127.0.0.1:0", "advertise": None, "metrics": metrics}),
         "join_wait": _LOCAL_JOIN_WAIT_SECONDS if config.join_wait is None else config.join_wait,
     }
-    spec = replace(spec, config=config.model_copy(update=local))
+    spec = replace(spec, config=config.model_copy(update=local), site_states=folder.site_states.absolute())
     with folder.held(), ProcessPool(spec, min(processes or config.workers, config.workers)) as pool:
         from fedsieve.launch.transports import local_transport
         from fedsieve.runner import run_federation
@@ -38,6 +38,7 @@ def simulate_run(spec: RunSpec, folder: RunFolder, engine: str, processes: int |
     spec.check_names()
     if engine not in ("local", "ray"):
         raise ConfigError(f'The engine is "local" or "ray", not {engine!r}')
+    spec = replace(spec, site_states=folder.site_states.absolute())
     hosts = min(processes or spec.cores, spec.config.cohort_size)
     with folder.held(), ProcessPool(spec, hosts) if engine == "local" and hosts > 1 else nullcontext() as pool:
         from fedsieve.runner import run_federation

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsieve.tasks.loading import find_task
@@ -12,6 +13,7 @@ from fedsieve_common.task import Task
 from fedsieve_common.text import name_list
 
 if TYPE_CHECKING:
+    from fedsieve_client.site_state import SiteFolder
     from fedsieve_client.training import LocalUpdate
 
 
@@ -25,6 +27,7 @@ class RunSpec:
 
     config: Config
     task: Task | None = None  # if it was given as an object, not named by the config
+    site_states: Path = Path()  # where the sites of `run` and `simulate` keep their state
     cores: int = field(default_factory=usable_cores)
 
     @property
@@ -45,6 +48,11 @@ class RunSpec:
 
     def task_for(self, settings: WorkerSettings) -> Task:
         return find_task(self.task or self.config.task, self.config.data.path)(settings)
+
+    def site_folder(self, index: int) -> SiteFolder:
+        from fedsieve_client.site_state import SiteFolder
+
+        return SiteFolder(self.site_states / str(index))
 
     def byzantine_sites(self) -> frozenset[int]:
         from fedsieve.attacks.staging import byzantine_sites

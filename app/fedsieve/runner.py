@@ -15,8 +15,11 @@ from fedsieve.display.progress import showing_progress
 from fedsieve.report.refresh import refreshing_report
 from fedsieve.run_spec import RunSpec
 from fedsieve.summary import write_summary
+from fedsieve_client.site_state import SiteFolder, decode_local
 from fedsieve_common.codecs.interface import warm_up
 from fedsieve_common.errors import RunError, StoreError
+from fedsieve_common.model.fates import plain_names
+from fedsieve_common.model.saving import save_tensors
 from fedsieve_common.model.user_code import generators_restored
 from fedsieve_common.text import counted
 from fedsieve_server.rounds.coordinator import Coordinator
@@ -58,7 +61,23 @@ def run_federation(
         else:
             with _keeping_summary(spec, coordinator):
                 coordinator.save_model()
+        _save_local_tensors(spec, coordinator)
     return coordinator
+
+
+def _save_local_tensors(spec: RunSpec, coordinator: Coordinator) -> None:
+    """Writes each site's local tensors, where the sites kept their state in the run folder."""
+    folder, binding = coordinator.store.folder, coordinator.model.binding
+    entries = binding.layout.having("local")
+    if not (entries and folder.site_states.exists()):
+        return
+    plain = plain_names(binding.model, [name for entry in entries for name in entry.names])
+    for index, worker in enumerate(spec.names):
+        if local := decode_local(SiteFolder(folder.site_states / str(index)).read(coordinator.store.round + 1) or b""):
+            with folder.writing():
+                folder.local.mkdir(exist_ok=True)
+                tensors = {plain[name]: local[entry.names[0]] for entry in entries for name in entry.names}
+                save_tensors(tensors, folder.local / f"{worker}.safetensors")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ LSTM: dict[str, Any] = {"task": "text", "workers": 6, "rounds": 50}
 LSTM_STEPS = {"steps": 10, "batch_size": 16}
 CASES: dict[str, dict[str, Any]] = {
     "Fashion-MNIST MLP": {"task": "fashion-mnist", "workers": 20, "rounds": 60},
-    "LSTM, Adam": {**LSTM, "training": {**LSTM_STEPS, "optimizer": "adam", "lr": 0.01}},
+    "LSTM, Adam": {**LSTM, "training": {**LSTM_STEPS, "optimizer": "adam", "lr": 0.01, "keep_optimizer": False}},
     "LSTM, SGD": {**LSTM, "training": {**LSTM_STEPS, "lr": 2.0}},
     "Fashion-MNIST CNN": {"task": "fashion-mnist-cnn", "workers": 8, "rounds": 40},
     "CIFAR-10 CNN": {"task": "cifar10", "workers": 6, "rounds": 40},

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fedsieve_common.model.samples import Batches
+from fedsieve_common.model.batches import Batches
 
 
 @torch.no_grad()

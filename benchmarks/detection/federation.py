@@ -6,15 +6,16 @@ from functools import cache
 
 import numpy as np
 
-from fedsieve_client.training import LocalUpdate, SiteState, Trainer
+from fedsieve_client.site_state import SiteState
+from fedsieve_client.training import LocalUpdate, Trainer
 from fedsieve_common.arrays import Floats
 from fedsieve_common.codecs.interface import Aggregate, RoundKey
 from fedsieve_common.config.schema import Config, Detection
 from fedsieve_common.messages import Job, Step
+from fedsieve_common.model.batches import BatchTransform
 from fedsieve_common.model.binding import Delta
-from fedsieve_common.model.samples import BatchTransform
 from fedsieve_common.seeds import derive_seed, job_seed
-from fedsieve_common.task import Site, Task
+from fedsieve_common.task import Task
 from fedsieve_server.detection.interface import Cohort, Reference, Screening, make_rule
 from fedsieve_server.rounds.global_model import RoundReference, load_samples
 
@@ -46,7 +47,7 @@ class Federation:
         self.config = config
         self.trainer = _RememberingTrainer(task, config.for_workers())
         self.trainer.forget()
-        self.site = cache(lambda index: self.trainer.load_site(Site(index, config.workers)))
+        self.site = cache(lambda index: self.trainer.load_site(index))
         self._trusted_samples, _ = load_samples(task, config, self.trainer.binding)
 
     @property

@@ -57,7 +57,15 @@ DESIGNS = [
     Design(MLP, 150, "iid", [(FLIP, 15), ("alie", 30)], 3, 15, {"steps": 5}),
     Design(MLP, 150, "dirichlet:0.3", [(FLIP, 30)], 3, 15, {"steps": 5}),
     Design(CNN, 8, "dirichlet:0.3", [(FLIP, 1)], 3, 20, {"steps": 10}),
-    Design("text", 8, "iid", _each(1, FLIP, "noise"), 3, 20, {"steps": 10, "optimizer": "adam", "lr": 0.003}),
+    Design(
+        "text",
+        8,
+        "iid",
+        _each(1, FLIP, "noise"),
+        3,
+        20,
+        {"steps": 10, "optimizer": "adam", "lr": 0.003, "keep_optimizer": False},
+    ),
     Design("digits", 10, "iid", [(FLIP, 2)], 4, 60, {"lr": 0.1}),
 ]
 

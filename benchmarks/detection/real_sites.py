@@ -44,7 +44,7 @@ class Sites:
 REAL = {
     "heart": Sites("heart", 4, 50, {}),
     "tcga-brca": Sites("tcga-brca", 6, 50, {"lr": 0.5}),
-    "shakespeare": Sites("text", 15, 30, {"steps": 5, "optimizer": "adam", "lr": 0.003}),
+    "shakespeare": Sites("text", 15, 30, {"steps": 5, "optimizer": "adam", "lr": 0.003, "keep_optimizer": False}),
 }
 
 

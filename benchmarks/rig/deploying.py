@@ -21,5 +21,8 @@ def start_fedsieve(
     if in_turn:
         processes.await_line("Listening")
     for host, path in zip(hosts, invites, strict=True):
-        processes.start([*host.prefix, *FEDSIEVE, "join", path, "--task", task], OMP_NUM_THREADS="1")
+        processes.start(
+            [*host.prefix, *FEDSIEVE, "join", path, "--task", task, "--state", path.with_suffix("")],
+            OMP_NUM_THREADS="1",
+        )
     return folder

@@ -5,7 +5,6 @@ import logging
 import pickle
 import sys
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,7 +13,8 @@ import grpc
 from benchmarks.rig.steady import NOISE_TASK, write_config
 from benchmarks.rig.watching import FEDSIEVE, Processes
 from fedsieve_client.connection import run_worker
-from fedsieve_client.training import SiteState, Trainer
+from fedsieve_client.site_state import SiteFolder, SiteState
+from fedsieve_client.training import Trainer
 from fedsieve_client.worker import Disconnected, Worker
 from fedsieve_common.messages import Job
 from fedsieve_common.model.binding import Delta
@@ -38,8 +38,10 @@ async def play(invites: list[Invite]) -> None:
     from benchmarks.rig.noise_task import task
 
     logging.disable()
-    worker = partial(Worker, lambda _: task, local_update=drop_out_at_times)
-    await asyncio.gather(*(run_worker(worker(invite.site), invite) for invite in invites))
+    with TemporaryDirectory() as scratch:
+        stores = {invite.site: SiteFolder(Path(scratch, invite.name)) for invite in invites}
+        workers = [Worker(lambda _: task, *pair, b"", local_update=drop_out_at_times) for pair in stores.items()]
+        await asyncio.gather(*map(run_worker, workers, invites, strict=True))
 
 
 def crowd() -> str:

@@ -2,42 +2,61 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from fedsieve_common.codecs.interface import Restriction
-from fedsieve_common.model.samples import BatchTransform
+from fedsieve_common.model.batches import BatchTransform
 
 
 @contextmanager
 def proximal_term(parameters: Sequence[Tensor], mu: float) -> Iterator[None]:
-    """FedProx (Li et al., 2020): each backward pass also gets the gradient of mu/2 × ‖w − start‖²."""
+    """FedProx (Li et al., 2020): the gradient of each step also gets that of mu/2 × ‖w − start‖².
 
-    def pull(start: Tensor, parameter: Tensor) -> None:
-        parameter.grad = (parameter.detach() - start).mul_(mu).add_(parameter.grad)  # type: ignore[arg-type]
+    It is added as an optimizer steps, which is after a `GradScaler`, gradient accumulation or Opacus has had its say.
+    Where no optimizer of torch's steps a parameter, or a closure does the backward pass, it is added in that pass. The
+    term is zero until the first step, by when it is known which case holds.
+    """
+    starts = {id(parameter): parameter.detach().clone() for parameter in parameters}
+    stepped: set[int] = set()
+
+    def pull(parameter: Tensor, scale: Tensor | float = 1.0) -> None:
+        term = (parameter.detach() - starts[id(parameter)]).mul_(mu * scale)
+        parameter.grad = term.add_(parameter.grad)  # type: ignore[arg-type]
+
+    def before_step(optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        own = [each for group in optimizer.param_groups for each in group["params"] if id(each) in starts]
+        if any(arguments[1:]) or keywords.get("closure"):
+            return
+        stepped.update(map(id, own))
+        for parameter in own:
+            if parameter.grad is not None:
+                # A fused optimizer unscales the gradient itself.
+                pull(parameter, 1.0 if (scale := getattr(optimizer, "grad_scale", None)) is None else scale)
+
+    def after_backward(parameter: Tensor) -> None:
+        if id(parameter) not in stepped:
+            pull(parameter)
 
     with ExitStack() as hooks:
-        for parameter in parameters if mu else ():
-            hook = partial(pull, parameter.detach().clone())
-            hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+        hooks.enter_context(register_optimizer_step_pre_hook(before_step))
+        for parameter in parameters:
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(after_backward))
         yield
 
 
 @contextmanager
 def confinement(
-    parameters: Sequence[Tensor], restriction: Restriction | None, transform: BatchTransform | None
-) -> Iterator[BatchTransform | None]:
+    parameters: Sequence[Tensor], restriction: Restriction, transform: BatchTransform | None
+) -> Iterator[BatchTransform]:
     """Replaces each step by its part inside the space. Yields the function that every batch must pass through.
 
     Fetching a batch is the one moment between steps that every training loop has. For an optimizer that is linear in
     the gradient, and for any elementwise one under a mask, the result is that of training the space's own coordinates.
     """
-    if restriction is None:
-        yield transform
-        return
     live = [parameter.detach() for parameter in parameters]
     position = torch.cat([tensor.reshape(-1).to("cpu", torch.float32) for tensor in live])
     change = torch.empty_like(position)

@@ -1,154 +1,256 @@
 """The worker's step of a round, `fit`: train on a site's data from the global model, and encode what changed."""
 
+import json
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsieve_client.constraints import confinement, proximal_term
-from fedsieve_common.arrays import Integers
-from fedsieve_common.config.schema import Training, WorkerSettings
+from fedsieve_client.optimizers import SiteOptimizers, check_lightning_hooks
+from fedsieve_client.site_state import SiteMemory, SiteState, SiteStore, decode_memory, encode_memory, site_seed
+from fedsieve_common.arrays import Bools, Floats, Integers
+from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import FedsieveError, PayloadError, TaskError
 from fedsieve_common.messages import Failure, Job, Update
-from fedsieve_common.model.binding import Binding, Delta
-from fedsieve_common.model.buffers import BufferChange
-from fedsieve_common.model.mixed_precision import Stepper
-from fedsieve_common.model.objective import default_loss, evaluate
-from fedsieve_common.model.samples import Batches, BatchTransform, Samples
+from fedsieve_common.model.batches import Batches, BatchTransform, Part, batch_size_for, draw_parts
+from fedsieve_common.model.binding import Binding, Delta, raw_bytes
+from fedsieve_common.model.buffers import BufferChange, mean_change
+from fedsieve_common.model.fates import plain_names, shortest_selectors
+from fedsieve_common.model.objective import as_metrics, default_loss, evaluate, is_lightning, training_step
+from fedsieve_common.model.replica import digest_of
+from fedsieve_common.model.samples import Samples
 from fedsieve_common.model.user_code import build_model, seed_generators, user_code
-from fedsieve_common.seeds import derive_seed
-from fedsieve_common.task import Site, Task
-from fedsieve_common.text import printable
+from fedsieve_common.task import Site, Task, with_params
+from fedsieve_common.text import name_list, printable
 
-# BatchNorm cannot train on one sample.
-_LEAST_HALF_BATCH = 2
-# The optimizers that divide by the gradient's size.
-_NORMALISING = {"Adam", "AdamW", "Adamax", "NAdam", "SparseAdam", "RMSprop", "Adagrad"}
+log = logging.getLogger("fedsieve.worker")
+
+# Frozen tensors are checked after the first part and the last round, and between them within this share of the time.
+_FROZEN_CHECK_SHARE = 0.02
 
 # How a worker comes by the parts of its update. An honest one's is `Trainer.train`; an attack is another.
 type LocalUpdate = Callable[[Trainer, Job, SiteState], Iterable[Delta]]
-
-
-@dataclass(frozen=True)
-class SiteState:
-    """All that belongs to one site and outlives a round. Its owner is the worker, or the simulation's host."""
-
-    site: Site
-    samples: Samples
-    held_out: Samples | None = None  # loaded when the site is first asked to evaluate
 
 
 class Trainer:
     """A task's module and the replica that it trains from. It holds nothing of any site, so one can serve many."""
 
     def __init__(self, task: Task, settings: WorkerSettings, device: str = "cpu") -> None:
-        self.task = task
+        self.task = task = with_params(task, settings.params)
         self.settings = settings
         self.model = build_model(task, settings.seed, device)
-        self.binding = Binding(self.model, settings)
+        self.binding = Binding(self.model, settings, task.local, task.shared)
         self.layout = self.binding.layout
         self.replica = self.binding.replica
         self.codec = self.replica.codec
+        self.last_used: set[str] = set()  # what the task's `train` last asked of its batches
+        self._frozen_digests = self._digests_of_frozen()
+        self._frozen_check_due = 0.0
+        self._has_warned_of_return = False
+        self._is_lightning = is_lightning(self.model)
+        if self._is_lightning and not task.train:
+            check_lightning_hooks(self.model)
 
-    def load_site(self, site: Site) -> SiteState:
+    def load_site(self, index: int, path: Path | None = None, secret: bytes = b"") -> SiteState:
         """The state of a site that has not trained yet."""
-        return SiteState(site, self._load("data", site))
+        site = Site(index, self.settings.workers, path, deepcopy(self.settings.params))
+        samples = self._load("data", site, secret)
+        batch_size_for(samples, self.settings.training)
+        memory = SiteMemory(own=dict(site.state))
+        return SiteState(site, samples, secret, first_memory=encode_memory(memory, self.model, site), memory=memory)
+
+    def recall(self, state: SiteState, encoded: bytes | None = None) -> SiteState:
+        """The site with a stored memory, or else with its first one."""
+        encoded = state.first_memory if encoded is None else encoded
+        return replace(state, memory=decode_memory(encoded, self.model, state.site))
+
+    def load_frozen(self, body: bytes) -> None:
+        self.binding.load_frozen(body)
+        self._frozen_digests = self._digests_of_frozen()
 
     def train(
         self, job: Job, state: SiteState, transform: BatchTransform | None = None, steps: int | None = None
     ) -> Iterator[Delta]:
-        """Yields what each part changed. A part starts from the replica, with a fresh optimizer and its own seeds."""
-        training = self.settings.training.model_copy(update={"steps": steps}) if steps else self.settings.training
-        parts = draw_rows(len(state.samples), training, job.parts, derive_seed(job.seed, "samples"))
-        for part, rows in enumerate(parts):
-            self.binding.load()
-            seed_generators(derive_seed(job.seed, "training", part))
-            restriction = self.codec.restriction(job.upload_key(part)) if self.codec.restriction else None
-            with (
-                user_code("Training"),
-                proximal_term(self.binding.parameters, training.proximal),
-                confinement(self.binding.parameters, restriction, transform) as prepare,
-            ):
-                batches = Batches(state.samples, list(rows), self.binding.device, job.round, self._lr(job), prepare)
-                self.model.train()
-                if self.task.train:
-                    self.task.train(self.model, batches)
-                    self._clear_gradients()
-                else:
-                    self._take_steps(batches, job.parts)
-            yield self.binding.delta()
+        """Yields what each part changed. Each starts from the replica and the site's memory, which the last updates."""
+        training, memory, binding = self.settings.training, state.memory, self.binding
+        training = training.model_copy(update={"steps": steps, "epochs": None}) if steps else training
+        seed = self._seeds(job, state)
+        with self._at_site(state, "Drawing the batches"):
+            parts, position = draw_parts(state.samples, training, job, seed("samples"), memory.position)
+        local = []
+        for number, part in enumerate(parts):
+            binding.load(local=memory.local)
+            binding.guard.set_loose_state(memory.loose)
+            seed_generators(seed("training", number))
+            with self._at_site(state, "Training"):
+                returned = self._train_part(job, number, part, state, transform)
+                trained = returned if self._is_model(returned) and returned is not self.model else None
+                trained = self.model if trained is None and binding.guard.is_restructured() else trained
+                loose = binding.take_state(trained) if trained is not None else {}
+                delta = binding.delta()
+                local.append(binding.local_tensors())
+                loose |= binding.guard.restore()
+            delta.returned = {} if self._is_model(returned) else self._numbers_in(returned)
+            self.check_frozen(now=job.round == self.settings.rounds)
+            if number == len(parts) - 1:
+                memory.local, memory.loose, memory.position = _mean_tensors(local), loose, position
+            yield delta
 
     def validate(self, job: Job, state: SiteState) -> tuple[dict[str, float], SiteState]:
-        """The replica's metrics on the site's held-out data, if it has any."""
+        """The metrics of the replica, with the site's local tensors, on its held-out data if it has any."""
         if self.task.validation_data is None:
             return {}, state
-        held_out = self._load("validation_data", state.site) if state.held_out is None else state.held_out
-        self.binding.load()
-        seed_generators(derive_seed(job.seed, "validation"))
-        with user_code("Evaluation"):
-            metrics = evaluate(self.task, self.model, held_out, self.settings.training.batch_size, self.binding.device)
-        return metrics, replace(state, held_out=held_out)
+        if state.held_out is None:
+            with self._at_site(state, "validation_data(site)"):
+                held_out = self._load("validation_data", state.site, state.secret).for_testing()
+            state = replace(state, held_out=held_out)
+        assert state.held_out is not None
+        self.load_as_at(state)
+        seed_generators(self._seeds(job, state)("validation"))
+        with self._at_site(state, "Evaluation"):
+            batch_size = self.settings.training.batch_size
+            metrics = evaluate(self.task, self.model, state.held_out, batch_size, self.binding.device)
+            self.binding.guard.restore()
+        return metrics, state
 
-    def _load(self, hook: str, site: Site) -> Samples:
+    def load_as_at(self, state: SiteState) -> None:
+        """Sets the module to the replica, with what is the site's own."""
+        self.binding.load(local=state.memory.local)
+        self.binding.guard.set_loose_state(state.memory.loose)
+
+    def check_frozen(self, now: bool) -> None:
+        """Raises `TaskError` if a frozen tensor has changed. A change stays in the module, so a late check finds it."""
+        if not self._frozen_digests or ((started := time.monotonic()) < self._frozen_check_due and not now):
+            return
+        changed = [name for name, digest in self._digests_of_frozen().items() if digest != self._frozen_digests[name]]
+        if changed:
+            names = list(plain_names(self.model, changed).values())
+            selectors = json.dumps(
+                shortest_selectors(
+                    names, plain_names(self.model, [name for name, _ in self.model.named_parameters()]).values()
+                )
+            )
+            raise TaskError(
+                f"Training changed {name_list(names, 3)}, which model() left frozen, so the change would be lost. "
+                f"To average it, give the Task shared={selectors}; to keep it at each site, local={selectors}"
+            )
+        self._frozen_check_due = started + (time.monotonic() - started) / _FROZEN_CHECK_SHARE
+
+    @contextmanager
+    def _at_site(self, state: SiteState, doing: str) -> Iterator[None]:
+        """Lends the site's own memory to `site.state` while the task's code runs."""
+        own = state.site.state
+        own.clear()
+        own.update(state.memory.own)
+        try:
+            with user_code(doing):
+                yield
+        except BaseException:
+            self.binding.guard.restore()
+            raise
+        finally:
+            state.memory.own = dict(own)
+            own.clear()
+
+    def _load(self, hook: str, site: Site, secret: bytes) -> Samples:
         # One seed for both hooks, so that a `random_split` in each yields the same split.
-        seed_generators(derive_seed(self.settings.seed, "data", site.index))
+        seed = site_seed(secret, self.settings.seed, "data", site.index)
+        seed_generators(seed)
         with user_code(f"{hook}(site)"):
-            return Samples(getattr(self.task, hook)(site), self.task.collate, f"{hook}(site)")
+            return Samples(getattr(self.task, hook)(site), self.task.collate, f"{hook}(site)", seed // 2)
+
+    def _seeds(self, job: Job, state: SiteState) -> Callable[..., int]:
+        """The seeds of one job, by label.
+
+        Secret ones also depend on the model and the settings, so that the coordinator cannot have the same noise added
+        to two different updates, and subtract it.
+        """
+        if not state.secret:
+            return partial(site_seed, b"", job.seed)
+        asked = self.settings.model_dump_json(exclude={"rounds"}), job.round, job.parts, str(self._lr(job))
+        return partial(site_seed, state.secret, job.seed, self.replica.digest(), *self._frozen_digests.values(), *asked)
 
     def _lr(self, job: Job) -> float:
         training, rounds = self.settings.training, self.settings.rounds
-        own_factor = self.task.schedule(job.round, rounds) if self.task.schedule else 1
+        with user_code("schedule()"):
+            own_factor = self.task.schedule(job.round, rounds) if self.task.schedule else 1
         return training.lr * training.lr_factor(job.round, rounds) * own_factor
 
-    def _take_steps(self, batches: Batches, parts: int) -> None:
-        """The local loop of a task that has no `train`: one optimizer step a batch."""
-        optimizer = self.binding.stepper(lambda parameters: self._optimizer(parameters, batches.lr, parts))
-        loss = self.task.loss or default_loss
-        for batch in batches:
-            loss(self.model, batch).backward()
+    def _train_part(self, job: Job, number: int, part: Part, state: SiteState, transform: BatchTransform | None) -> Any:
+        """Runs the task's loop or the built-in one, and returns what that did."""
+        training, binding, lr, kept = self.settings.training, self.binding, self._lr(job), state.memory.kept
+        optimizers = SiteOptimizers(self.task, training, binding, lr, job.parts, kept.get(number, {}))
+        with ExitStack() as constraints:
+            if training.proximal:
+                constraints.enter_context(proximal_term(binding.parameters, training.proximal))
+            if self.codec.restriction:
+                restriction = self.codec.restriction(job.upload_key(number))
+                transform = constraints.enter_context(confinement(binding.parameters, restriction, transform))
+            batches = Batches(part, binding.device, job, lr, state.site, optimizers, transform)
+            self.model.train()
+            if self.task.train:
+                returned = self.task.train(self.model, batches)
+            else:
+                self._take_steps(batches, optimizers)
+                returned = None
+        kept[number], self.last_used = optimizers.states(), batches.used
+        return returned
+
+    def _take_steps(self, batches: Batches, optimizers: SiteOptimizers) -> None:
+        """The built-in loop: one optimizer step a batch."""
+        optimizer = optimizers.stepper()
+        epoch = max(1, len(batches) // (self.settings.training.epochs or 1))
+        for index, batch in enumerate(batches):
+            if self.task.loss or not self._is_lightning:
+                loss = (self.task.loss or default_loss)(self.model, batch)
+            elif (loss := training_step(self.model, batch, index % epoch)) is None:
+                continue
+            loss.backward()
             optimizer.step()
-            self._clear_gradients()
+            for parameter in self.binding.trainable:
+                parameter.grad = None
+            if optimizers.scheduler and (optimizers.scheduler_interval == "step" or (index + 1) % epoch == 0):
+                optimizers.scheduler.step()
 
-    def _optimizer(self, parameters: list[Any], lr: float, parts: int) -> Stepper:
-        training = self.settings.training
-        optimizer: Stepper
-        if self.task.optimizer:
-            optimizer = self.task.optimizer(list(parameters), lr)
-        elif training.is_plain_sgd:
-            optimizer = PlainSgd(parameters, lr)
-        elif training.optimizer == "adam":
-            optimizer = torch.optim.AdamW(parameters, lr, weight_decay=training.weight_decay, fused=True)
-        else:
-            optimizer = torch.optim.SGD(
-                parameters, lr, training.momentum, weight_decay=training.weight_decay, foreach=True
-            )
-        # Adam and its kin divide by the gradient's noise, which is √2 times larger in half a batch.
-        if any(kind.__name__ in _NORMALISING for kind in type(optimizer).__mro__):
-            for group in getattr(optimizer, "param_groups", ()):
-                group["lr"] = group["lr"] * math.sqrt(parts)
-        return optimizer
+    def _is_model(self, returned: object) -> bool:
+        """Whether `train` returned a module or a `state_dict`, and not metrics."""
+        if not isinstance(returned, Mapping):
+            return isinstance(returned, nn.Module)
+        name = self.layout.having("trained")[0].names[0]
+        return name in returned or plain_names(self.model, [name])[name] in returned
 
-    def _clear_gradients(self) -> None:
-        for parameter in self.binding.parameters:
-            parameter.grad = None
+    def _numbers_in(self, returned: Any) -> dict[str, float]:
+        """What `train` returned, by name. A number, or a list of them, is its loss."""
+        if returned is None:
+            return {}
+        named = returned._asdict() if hasattr(returned, "_asdict") else returned
+        numbers, others = {}, []
+        for name, value in named.items() if isinstance(named, Mapping) else [("train_loss", named)]:
+            try:
+                numbers[name] = fmean(map(_as_float, value)) if isinstance(value, list) else _as_float(value)
+            except TypeError, ValueError, RuntimeError:
+                others.append(
+                    f"{type(value).__name__} {name!r}" if isinstance(named, Mapping) else type(value).__name__
+                )
+        if others and not numbers and not self._has_warned_of_return:
+            self._has_warned_of_return = True
+            log.warning("train() returned a %s, which is not used; return a loss or a dict of numbers", others[0])
+        self.last_used = self.last_used | ({"return"} if others and not numbers else set())
+        return {name: value for name, value in as_metrics(numbers, "train()").items() if math.isfinite(value)}
 
-
-@dataclass(frozen=True)
-class PlainSgd:
-    """Stateless SGD, in place of `torch.optim.SGD`, which is slower to start and to step: see docs/architecture.md."""
-
-    parameters: list[Tensor]
-    lr: float
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                parameter.add_(parameter.grad, alpha=-self.lr)
+    def _digests_of_frozen(self) -> dict[str, int]:
+        return {name: digest_of([raw_bytes(tensor)]) for name, tensor in self.binding.frozen.items()}
 
 
 def fit(
@@ -162,16 +264,36 @@ def fit(
     metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
     if not job.parts:
         return Update(job.round, (), metrics=metrics), state
-    parts, buffers, counters = [], [], []
+    parts, changes, returned, unchanged = [], [], [], np.ones(len(trainer.layout.shapes), np.bool_)
     try:
         for part, delta in enumerate(local_update(trainer, job, state)):
             parts.append(trainer.codec.uplink.encode(delta.weights, job.upload_key(part)))
-            buffers.append(delta.buffers)
-            counters.append(delta.counters)
-        change = BufferChange(np.add.reduce(buffers) / len(parts), counters[0])
-        return Update(job.round, tuple(parts), trainer.replica.buffer_codec.encode(change), metrics), state
+            unchanged &= _zero_tensors(delta.weights, trainer.replica.tensor_ends)
+            changes.append(BufferChange(delta.buffers, delta.counters, delta.replaced))
+            returned.append(delta.returned)
+        buffers = trainer.replica.buffer_codec.encode(mean_change(changes)) if trainer.layout.buffers else b""
+        if any(tensor.isnan().any() for tensor in state.memory.local.values()):
+            raise PayloadError("a local tensor is NaN")
     except PayloadError as error:
         return Failure(f"its training diverged ({error}); try a lower training.lr", fatal=False), state
+    with user_code("Counting the samples"):
+        samples = len(state.samples) if trainer.settings.sends_size else 0
+    means = {name: fmean(each[name] for each in returned if name in each) for name in returned[-1]}
+    bits = np.packbits(unchanged, bitorder="little").tobytes() if unchanged.any() else b""
+    return Update(job.round, tuple(parts), buffers, metrics, bits, samples, means), state
+
+
+def fit_from_store(
+    trainer: Trainer, job: Job, state: SiteState, store: SiteStore, local_update: LocalUpdate
+) -> tuple[Update | Failure, SiteState]:
+    """`fit`, from the memory that the site had before this round. Unless it diverges, the new one is stored."""
+    stored = store.read(job.round)
+    answer, state = fit(trainer, job, trainer.recall(state, stored), local_update)
+    if job.parts and isinstance(answer, Update):
+        encoded = encode_memory(state.memory, trainer.model, state.site)
+        if encoded or stored or state.first_memory:
+            store.write(job.round, encoded)
+    return answer, replace(state, memory=SiteMemory())
 
 
 def fatal_failure(error: FedsieveError) -> Failure:
@@ -183,20 +305,24 @@ def fatal_failure(error: FedsieveError) -> Failure:
     return Failure(printable(cause), fatal=True)
 
 
-def draw_rows(samples: int, training: Training, parts: int, seed: int) -> list[Integers]:
-    """For each part, `steps` rows of sample numbers. Parts share no sample, and a small part repeats its own."""
-    if parts > 1 and samples < parts * _LEAST_HALF_BATCH:
-        raise TaskError(f"This site has only {samples} of the {parts * _LEAST_HALF_BATCH} samples that screening needs")
-    generator = np.random.default_rng(seed)
-    sizes = [training.batch_size]
-    if parts > 1:
-        sizes = [max(_LEAST_HALF_BATCH, (training.batch_size + part) // parts) for part in range(parts)]
-    # Drawing only as many as get used keeps a round's cost apart from the size of the site.
-    chosen = generator.choice(samples, min(samples, parts * training.steps * max(sizes)), replace=False)
-    rows = []
-    for part, size in enumerate(sizes):
-        pool, needed = chosen[part::parts], training.steps * size
-        if len(pool) < needed:
-            pool = generator.permuted(np.tile(pool, (-(-needed // len(pool)), 1)), axis=1).reshape(-1)
-        rows.append(np.ascontiguousarray(pool[:needed]).reshape(training.steps, size))
-    return rows
+def _zero_tensors(weights: Floats, ends: Integers) -> Bools:
+    """Marks the tensors of a flat update that are all zeros. The last value settles it for nearly all."""
+    zero: Bools = weights[ends - 1] == 0
+    for index in np.flatnonzero(zero):
+        zero[index] = not weights[ends[index - 1] if index else 0 : ends[index]].any()
+    return zero
+
+
+def _mean_tensors(halves: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """A site's local tensors: the mean of its halves', as its update is."""
+    first, last = halves[0], halves[-1]
+    return {
+        name: (first[name] / 2 + tensor / 2)
+        if tensor.is_floating_point() and tensor.shape == first[name].shape
+        else tensor
+        for name, tensor in last.items()
+    }
+
+
+def _as_float(value: Any) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)

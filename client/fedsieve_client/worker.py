@@ -4,21 +4,22 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
 from pydantic import ValidationError
 
-from fedsieve_client.training import LocalUpdate, SiteState, Trainer, fatal_failure, fit
+from fedsieve_client.site_state import SiteFolder, SiteState
+from fedsieve_client.training import LocalUpdate, Trainer, fatal_failure, fit_from_store
 from fedsieve_common.codecs.interface import warm_up
 from fedsieve_common.config.loading import explain
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import FedsieveError, PayloadError, RunError, TaskError
 from fedsieve_common.messages import Failure, ModelVersion
 from fedsieve_common.model.layout import Layout
-from fedsieve_common.model.saving import save_replica
-from fedsieve_common.task import Site, Task
+from fedsieve_common.model.saving import save_module
+from fedsieve_common.task import Task
 from fedsieve_common.text import byte_size, printable
 from fedsieve_common.wire.frames import Message, answer_message, check_chunk, parse_frame, read_job, read_step
 from fedsieve_proto import fedsieve_pb2 as pb
@@ -35,6 +36,8 @@ class Worker:
 
     task_for: Callable[[WorkerSettings], Task]
     site_index: int
+    store: SiteFolder
+    secret: bytes = field(repr=False)
     data_path: Path | None = None
     device: str = "cpu"
     save_to: Path | None = None
@@ -60,6 +63,7 @@ class Worker:
         if frame.finish.error:
             raise RunError(f"The coordinator ended the run: {printable(frame.finish.error, 2000)}")
         log.info("The run has finished")
+        self.store.wait_for_disk()
         if self.save_to:
             self._save(trainer, self.save_to)
 
@@ -68,7 +72,9 @@ class Worker:
         match frame.WhichOneof("header"):
             case "job" if self._in_sync and frame.job.round == replica.round + 1:
                 assert self._state
-                reply, self._state = fit(trainer, read_job(frame.job, replica.plan), self._state, self.local_update)
+                reply, self._state = fit_from_store(
+                    trainer, read_job(frame.job, replica.plan), self._state, self.store, self.local_update
+                )
                 await stream.send(answer_message(reply))
                 if isinstance(reply, Failure):
                     log.warning("Round %d: %s", frame.job.round, reply.cause)
@@ -81,7 +87,9 @@ class Worker:
                     await self._check_digest(stream, trainer, step.digest)
             case "snapshot":
                 log.info(
-                    "Downloading the model of round %d (%s)", frame.snapshot.round, byte_size(replica.snapshot_size)
+                    "Downloading the model of round %d (%s)",
+                    frame.snapshot.round,
+                    byte_size(len(frame.body) + frame.remaining),
                 )
                 offset = 0
                 async for chunk in stream.chunks(frame):
@@ -90,7 +98,7 @@ class Worker:
                 replica.adopt(ModelVersion(frame.snapshot.round, frame.snapshot.digest, frame.snapshot.plan))
                 self._in_sync = True
             case "frozen":
-                trainer.binding.load_frozen(await stream.body(frame))
+                trainer.load_frozen(await stream.body(frame))
             case "mismatch":
                 difference = trainer.layout.first_difference(Layout.from_json(await stream.body(frame)))
                 raise TaskError(f"This worker's model is not the run's: {printable(str(difference))}")
@@ -108,7 +116,7 @@ class Worker:
         else:
             self.trainer, self._state = Trainer(self.task_for(settings), settings, self.device), None
         # Before saying ready, so that neither loading nor compiling delays a round.
-        self._state = self._state or self.trainer.load_site(Site(self.site_index, settings.workers, self.data_path))
+        self._state = self._state or self.trainer.load_site(self.site_index, self.data_path, self.secret)
         warm_up(settings.compression)
         self._in_sync = True
         return self.trainer
@@ -139,7 +147,9 @@ class Worker:
             raise RunError(f"The final replica differs from the coordinator's, so {path} was not written")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_replica(trainer.binding, path)
+            assert self._state
+            trainer.load_as_at(trainer.recall(self._state, self.store.read(trainer.replica.round + 1)))
+            save_module(trainer.model, path)
         except OSError as error:
             raise RunError(f"Cannot write {path}: {error.strerror or error}") from None
         log.info("Saved the model of round %d to %s", trainer.replica.round, path)

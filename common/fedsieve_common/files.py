@@ -34,12 +34,12 @@ def replacing(path: Path, mode: int = 0o666, *, contested: bool = False) -> Iter
     try:
         draft.touch(mode, exist_ok=False)
         yield draft
-        _sync(draft, os.O_RDWR)
+        sync(draft, os.O_RDWR)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     if os.name == "posix":
-        _sync(path.parent, os.O_RDONLY)
+        sync(path.parent, os.O_RDONLY)
 
 
 def write_durably(path: Path, blobs: Iterable[Blob], mode: int = 0o666) -> None:
@@ -51,7 +51,7 @@ def write_secret(path: Path, text: str) -> None:
     write_durably(path, [text.encode()], mode=0o600)
 
 
-def _sync(path: Path, flags: int) -> None:
+def sync(path: Path, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)

@@ -24,7 +24,10 @@ class Update:
     round: int
     parts: tuple[bytes, ...]
     buffers: bytes = b""
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of the round's model, on the site's held-out data
+    unchanged: bytes = b""  # a bit for each trained tensor that training left as it was; empty if there is none
+    samples: int = 0  # the size that the site claims, if it was asked
+    returned: Mapping[str, float] = field(default_factory=dict)  # by the task's `train`
 
     @property
     def size(self) -> int:
@@ -47,6 +50,7 @@ class Step:
     buffers: bytes
     next_plan: bytes
     digest: int = 0
+    unchanged: bytes = b""  # as in an update: the tensors that no accepted site changed
 
     @property
     def size(self) -> int:

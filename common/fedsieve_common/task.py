@@ -2,8 +2,10 @@
 
 import inspect
 from annotationlib import Format
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,9 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-    from fedsieve_common.model.samples import Batches
+    from fedsieve_common.model.batches import Batches
+
+type Selectors = Sequence[str | type[nn.Module]]
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,15 @@ class Site:
         index: From 0 to `count - 1`.
         count: The number of sites.
         path: The worker's `--data`, or `data.path` under `run` and `simulate`.
+        params: The config's `[params]` table.
+        state: A dict that lasts at this site, through rounds and restarts. It may hold whatever can be pickled.
     """
 
     index: int
     count: int
     path: Path | None = None
+    params: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    state: dict[Any, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -36,44 +44,56 @@ class Task:
     """Functions that build a model and load its data; each side calls its own copy, so no code crosses the wire.
 
     By default batches are `(inputs, labels)`, the loss is cross-entropy and the optimizer is the config's.
-    A dict batch is passed as `model(**batch)`, whose `.loss` is used.
+    A dict batch is passed as `model(**batch)`, whose `.loss` is used. `model`, `test_data` and `reference_data` get the
+    config's `[params]` if they require an argument called `params`.
 
     Attributes:
-        model: `model()` builds the module. Parameters that it leaves with `requires_grad=False` are never sent.
+        model: `model()` builds the module. Parameters that it leaves with `requires_grad=False` are constant.
         data: `data(site)` gives a site's training samples.
         test_data: `test_data()` gives the coordinator's test samples.
-        validation_data: `validation_data(site)` gives a site's held-out samples, used if the coordinator has no test.
+        validation_data: `validation_data(site)` gives a site's held-out samples.
         collate: `collate(samples)` makes a batch from a list of samples.
         loss: `loss(model, batch)` gives the mean loss of a batch.
-        optimizer: `optimizer(parameters, lr)` builds a fresh optimizer.
+        optimizer: `optimizer(parameters, lr)` builds an optimizer, or that and a scheduler to step each batch.
         schedule: `schedule(round, rounds)` gives a factor on the learning rate. Rounds count from 1.
-        train: `train(model, batches)` replaces the local loop; see `batches.lr` and `batches.round`.
+        train: `train(model, batches)` replaces the local loop, and may return a loss or a dict of numbers.
         metrics: `metrics(model, batch)` gives a dict of means over the batch.
         evaluate: `evaluate(model)` gives a dict of numbers, in place of the coordinator's own test.
         reference_data: `reference_data()` gives samples that the coordinator trusts, on which it hears a site that
             differs. By default they are taken out of `test_data`.
+        local: Tensors that stay at their site, from round to round: names in the `state_dict`, patterns such as
+            `"head.*"`, or classes of module such as `nn.BatchNorm2d`.
+        shared: Frozen parameters that training changes by hand, and that are averaged; named as for `local`.
     """
 
-    model: Callable[[], nn.Module]
+    model: Callable[..., nn.Module]
     data: Callable[[Site], Any]
-    test_data: Callable[[], Any] | None = None
+    test_data: Callable[..., Any] | None = None
     validation_data: Callable[[Site], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     loss: Callable[[Any, Any], Tensor] | None = None
-    optimizer: Callable[[list[nn.Parameter], float], Optimizer] | None = None
+    optimizer: Callable[[list[nn.Parameter], float], Optimizer | tuple[Optimizer, Any]] | None = None
     schedule: Callable[[int, int], float] | None = None
     train: Callable[[Any, Batches], object] | None = None
     metrics: Callable[[Any, Any], Mapping[str, Any]] | None = None
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None
-    reference_data: Callable[[], Any] | None = None
+    reference_data: Callable[..., Any] | None = None
+    local: Selectors = ()
+    shared: Selectors = ()
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            is_built_model = field.name == "model" and not isinstance(value, type) and hasattr(value, "state_dict")
-            if is_built_model or not (callable(value) or (value is None and field.default is None)):
+        for name in ("local", "shared"):
+            given = getattr(self, name)
+            selectors = (given,) if isinstance(given, str | type) or not isinstance(given, Iterable) else tuple(given)
+            if not all(isinstance(selector, str | type) for selector in selectors):
+                raise TaskError(f'Task({name}=...) takes names or classes, as in {name}=["head.*", nn.BatchNorm2d]')
+            object.__setattr__(self, name, selectors)
+        for name in _ARGUMENTS:
+            value = getattr(self, name)
+            is_built_model = name == "model" and not isinstance(value, type) and hasattr(value, "state_dict")
+            if is_built_model or not (callable(value) or (value is None and name not in ("model", "data"))):
                 raise TaskError(
-                    f"Task({field.name}=...) takes a function, not a {type(value).__name__}: "
+                    f"Task({name}=...) takes a function, not a {type(value).__name__}: "
                     f"pass the function that makes it, without calling it"
                 )
         if getattr(self.loss, "__module__", "") in ("torch.nn.modules.loss", "torch.nn.functional"):
@@ -82,8 +102,21 @@ class Task:
                 "Wrap the criterion, as in lambda model, batch: criterion(model(batch[0]), batch[1])"
             )
         for name, arguments in _ARGUMENTS.items():
-            if (function := getattr(self, name)) is not None and not accepts(function, *arguments):
+            function = getattr(self, name)
+            if function is not None and not (accepts(function, *arguments) or self._needs_params(name)):
                 raise TaskError(f"Task({name}=...) is called as {name}({', '.join(arguments)}), which yours cannot be")
+
+    def _needs_params(self, name: str) -> bool:
+        function = getattr(self, name)
+        return bool(function and not _ARGUMENTS[name] and not accepts(function) and accepts(function, params={}))
+
+
+def with_params(task: Task, params: Mapping[str, Any]) -> Task:
+    """The task with the config's `[params]` bound to those of its functions that ask for them."""
+    bound: dict[str, Any] = {
+        name: partial(getattr(task, name), params=deepcopy(params)) for name in _ARGUMENTS if task._needs_params(name)
+    }
+    return replace(task, **bound)
 
 
 _ARGUMENTS = {

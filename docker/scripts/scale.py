@@ -14,17 +14,18 @@ if not (count.isdecimal() and 1 <= int(count) <= MOST_WORKERS):
     sys.exit(f"Error: WORKERS={count} should be a whole number from 1 to {MOST_WORKERS}")
 
 
-def without_invites(service: dict[str, Any]) -> dict[str, Any]:
-    mounts = [mount for mount in service["volumes"] if not mount["target"].startswith("/invite")]
+def without_own_volumes(service: dict[str, Any]) -> dict[str, Any]:
+    mounts = [mount for mount in service["volumes"] if not mount["target"].startswith(("/invite", "/state"))]
     return copy.deepcopy(service | {"volumes": mounts})
 
 
-services = project["services"] = {"coordinator": without_invites(coordinator)}
+services = project["services"] = {"coordinator": without_own_volumes(coordinator)}
 volumes = project["volumes"] = {"runs": project["volumes"]["runs"]}
 for number in range(1, int(count) + 1):
     name, mount = f"worker-{number}", {"type": "volume", "source": f"invite-{number}"}
-    services[name] = without_invites(template) | {"hostname": name}
+    services[name] = without_own_volumes(template) | {"hostname": name}
     services[name]["volumes"].append(mount | {"target": "/invite", "read_only": True})
+    services[name]["volumes"].append({"type": "volume", "source": f"state-{number}", "target": "/state"})
     services["coordinator"]["volumes"].append(mount | {"target": f"/invites/{name}"})
-    volumes[mount["source"]] = {}
+    volumes |= {mount["source"]: {}, f"state-{number}": {}}
 json.dump(project, sys.stdout)

@@ -85,8 +85,15 @@ class Job(_message.Message):
     def __init__(self, round: _Optional[int] = ..., round_seed: _Optional[int] = ..., worker_seed: _Optional[int] = ..., parts: _Optional[int] = ..., evaluate: _Optional[bool] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("round", "part_sizes", "metrics")
+    __slots__ = ("round", "part_sizes", "metrics", "unchanged", "samples", "returned")
     class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class ReturnedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -96,10 +103,16 @@ class Update(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     PART_SIZES_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    UNCHANGED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
     round: int
     part_sizes: _containers.RepeatedScalarFieldContainer[int]
     metrics: _containers.ScalarMap[str, float]
-    def __init__(self, round: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    unchanged: bytes
+    samples: int
+    returned: _containers.ScalarMap[str, float]
+    def __init__(self, round: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., metrics: _Optional[_Mapping[str, float]] = ..., unchanged: _Optional[bytes] = ..., samples: _Optional[int] = ..., returned: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("cause", "fatal")
@@ -110,18 +123,20 @@ class Failure(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., fatal: _Optional[bool] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("round", "round_seed", "buffers_size", "next_plan", "digest")
+    __slots__ = ("round", "round_seed", "buffers_size", "next_plan", "digest", "unchanged")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUND_SEED_FIELD_NUMBER: _ClassVar[int]
     BUFFERS_SIZE_FIELD_NUMBER: _ClassVar[int]
     NEXT_PLAN_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    UNCHANGED_FIELD_NUMBER: _ClassVar[int]
     round: int
     round_seed: int
     buffers_size: int
     next_plan: bytes
     digest: int
-    def __init__(self, round: _Optional[int] = ..., round_seed: _Optional[int] = ..., buffers_size: _Optional[int] = ..., next_plan: _Optional[bytes] = ..., digest: _Optional[int] = ...) -> None: ...
+    unchanged: bytes
+    def __init__(self, round: _Optional[int] = ..., round_seed: _Optional[int] = ..., buffers_size: _Optional[int] = ..., next_plan: _Optional[bytes] = ..., digest: _Optional[int] = ..., unchanged: _Optional[bytes] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ("error",)

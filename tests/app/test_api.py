@@ -131,7 +131,7 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
 
 def test_a_loader_s_processes_need_no_dataset_that_pickles():
     def data(site):
-        return torch.utils.data.DataLoader(blobs(site.index), num_workers=1, collate_fn=lambda rows: collate(rows))
+        return torch.utils.data.DataLoader(blobs(site.index), 32, num_workers=1, collate_fn=lambda rows: collate(rows))
 
     collate = torch.utils.data.default_collate
     assert same_weights(simulate(replace(task, data=data), rounds=1).model, simulate(task, rounds=1).model)

@@ -53,17 +53,17 @@ def test_an_exception_on_the_coordinator_keeps_its_cause(hook):
     assert isinstance(caught.value.__cause__, SystemExit)
 
 
-@pytest.mark.parametrize(("count", "reason"), [(0, "returned no samples"), (3, "only 3 of the 4 samples")])
-def test_a_site_with_too_few_samples_is_named_and_left_out(count, reason):
-    result = simulate(replace(task, data=lambda site: blobs(site.index, 200 if site.index else count)), workers=4)
-    assert reason in result.summary["workers"]["worker-0"]["refusal_reason"]
+def test_a_site_with_no_samples_is_named_and_left_out():
+    result = simulate(replace(task, data=lambda site: blobs(site.index, 200 if site.index else 0)), workers=4)
+    assert "returned no samples" in result.summary["workers"]["worker-0"]["refusal_reason"]
     assert result.metrics["accuracy"] > 0.9
 
 
-def test_a_site_of_four_samples_takes_part_even_with_batch_norm():
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_a_site_of_a_few_samples_takes_part_even_with_batch_norm(count):
     tiny = Task(
         lambda: nn.Sequential(nn.BatchNorm1d(16), mlp()),
-        lambda site: blobs(site.index, 200 if site.index else 4),
+        lambda site: blobs(site.index, 200 if site.index else count),
         task.test_data,
     )
     result = simulate(tiny, workers=4)

@@ -10,7 +10,7 @@ from fedsieve_client.training import Trainer
 from fedsieve_common.codecs.interface import Aggregate, RoundKey, WeightedUpload
 from fedsieve_common.config.schema import Config
 from fedsieve_common.messages import Job
-from fedsieve_common.task import Site, Task
+from fedsieve_common.task import Task
 
 JOB = Job(1, RoundKey(5), 6, parts=1)
 OPTIMIZERS = {
@@ -52,7 +52,7 @@ def trainer_for(compression=None, training=None, model=EveryLayer, **hooks):
 
 
 def update_of(trainer, job=JOB):
-    return next(trainer.train(job, trainer.load_site(Site(0, 1)))).weights.copy()
+    return next(trainer.train(job, trainer.load_site(0))).weights.copy()
 
 
 def structured(scheme):

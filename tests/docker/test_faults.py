@@ -111,8 +111,8 @@ def test_each_worker_can_read_its_own_credential_and_no_other(run):
         assert invite["credential"] not in run.logs + json.dumps(run.ended)
     assert len({invite["credential"] for invite in invites.values()}) == len(invites)
     for number in EVERYONE:
-        (mount,) = run.ended[run.stack.worker(number)]["Mounts"]
-        assert (mount["Name"], mount["RW"]) == (f"{run.stack.name}_invite-{number}", False)
+        mounts = {mount["Name"]: mount["RW"] for mount in run.ended[run.stack.worker(number)]["Mounts"]}
+        assert mounts == {f"{run.stack.name}_invite-{number}": False, f"{run.stack.name}_state-{number}": True}
 
 
 def test_the_coordinator_offers_the_network_nothing_but_grpc(run):

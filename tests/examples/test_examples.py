@@ -8,7 +8,10 @@ import pytest
 import torch
 
 import fedsieve
+from fedsieve.authoring.checking import check_task
+from fedsieve.run_spec import RunSpec
 from fedsieve.tasks.loading import import_file
+from fedsieve_common.config.loading import load_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -81,3 +84,46 @@ def test_language_tunes_the_last_block_and_sends_nothing_frozen(prepare):
     batch = torch.utils.data.default_collate(import_file(folder / "task.py").load_test())
     with torch.no_grad():
         assert result.metrics["loss"] < pretrained(**batch).loss - 0.02
+
+
+def check(folder):
+    """The warnings of `fedsieve check`."""
+    spec = RunSpec(load_config(folder / "fedsieve.toml"))
+    return [finding.line for finding in check_task(spec, 0, as_coordinator=True) if finding.is_warning]
+
+
+def test_opacus_learns_and_its_epsilon_counts_both_halves_of_every_round(prepare):
+    from opacus.accountants import RDPAccountant
+
+    result = simulate(folder := prepare("opacus"), rounds=4)
+    assert result.metrics["accuracy"] > 0.75 and not result.summary["persistently_flagged"]
+    # A half takes 32 steps a round, and samples its records with a chance of 1 in 32.
+    halves = [RDPAccountant(), RDPAccountant()]
+    for accountant, passes in zip(halves, (7, 8), strict=True):
+        accountant.history = [(1.5, 1 / 32, 32 * passes)]
+    expected = sum(accountant.get_epsilon(1e-5) for accountant in halves) / 2
+    assert result.history[-1]["sites"]["worker-0"]["epsilon"] == pytest.approx(expected, rel=1e-4)
+    assert check(folder) == []
+
+
+def test_lightning_s_trainer_learns_with_its_optimizer_kept(prepare, tmp_path):
+    result = simulate(folder := prepare("lightning"), rounds=5, out=tmp_path / "out")
+    assert result.metrics["accuracy"] > 0.9 and not result.summary["persistently_flagged"]
+    assert result.history[-1]["sites"]["worker-0"]["train_loss"] < 0.5
+    assert all(file.stat().st_size > 150_000 for file in (tmp_path / "out").rglob("round-00000005.state"))
+    assert check(folder) == []
+
+
+def test_peft_trains_an_adapter_and_neither_sends_nor_stores_the_encoder(prepare, tmp_path):
+    from transformers import AutoModel, AutoTokenizer
+
+    try:
+        for kind in (AutoTokenizer, AutoModel):
+            kind.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    except OSError as error:
+        pytest.skip(f"sentence-transformers/all-MiniLM-L6-v2 cannot be fetched: {error}")
+    result = simulate(prepare("peft"), rounds=2, out=(out := tmp_path / "out"))
+    assert result.metrics["accuracy"] > 0.5  # guessing the commonest package gives less than 0.45
+    assert result.summary["bytes"]["model_down"] == 0
+    assert (out / "model.safetensors").stat().st_size < 400_000
+    assert sum(file.stat().st_size for file in out.rglob("*") if "sites" not in file.parts) < 2_000_000

@@ -104,7 +104,8 @@ class Shell:
 
     def __call__(self, *arguments, environment=None, prepare=None):
         log = self.folder / f"command-{len(self.commands)}.log"
-        self.commands.append(Command(arguments, log, environment or {}, prepare))
+        environment = {"XDG_STATE_HOME": str(self.folder / "state-home")} | (environment or {})
+        self.commands.append(Command(arguments, log, environment, prepare))
         return self.commands[-1]
 
     def configure(self, rounds, workers, extra="", task="task"):

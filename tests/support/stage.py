@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from fedsieve.launch.transports import grpc_transport
 from fedsieve_client.connection import run_worker
+from fedsieve_client.site_state import SiteFolder
 from fedsieve_client.training import Trainer, fit
 from fedsieve_client.worker import Stream, Worker
 from fedsieve_common.config.loading import load_config
 from fedsieve_common.config.schema import WorkerSettings
-from fedsieve_common.task import Site
 from fedsieve_common.wire.channel import METHOD, SERVICE, open_channel
 from fedsieve_common.wire.frames import Message, answer_message, read_job, read_step
 from fedsieve_proto import fedsieve_pb2 as pb
@@ -50,7 +50,7 @@ class ScriptedWorker:
     async def get_ready(self, digest=None):
         settings = WorkerSettings.model_validate_json(await self.stream.body(await self.stream.read()))
         self.trainer = trainer = Trainer(self.task, settings)
-        self.state = trainer.load_site(Site(self.invite.site, settings.workers))
+        self.state = trainer.load_site(self.invite.site)
         self.ready = pb.Ready(
             digest=digest or trainer.replica.digest(),
             layout_digest=trainer.layout.digest,
@@ -106,7 +106,13 @@ class Stage:
             return invite
 
     def join(self, invite, task=None, keepalive=30, **options):
-        worker = self.workers.get(invite.name) or Worker(lambda settings: task or self.task, invite.site, **options)
+        worker = self.workers.get(invite.name) or Worker(
+            lambda settings: task or self.task,
+            invite.site,
+            SiteFolder(self.folder.path.parent / invite.name),
+            b"",
+            **options,
+        )
         self.workers[invite.name] = worker
         return self.spawn(run_worker(worker, invite, keepalive=keepalive))
 

@@ -29,4 +29,20 @@ def slow_loss(model, batch):
 task = fedsieve.Task(model=mlp, data=lambda site: blobs(site.index), test_data=lambda: blobs(1000))
 wider = dataclasses.replace(task, model=lambda: mlp(65))
 slow = dataclasses.replace(task, loss=slow_loss, test_data=None)
-forking = dataclasses.replace(task, data=lambda site: DataLoader(blobs(site.index), num_workers=2))
+forking = dataclasses.replace(task, data=lambda site: DataLoader(blobs(site.index), 32, num_workers=2))
+
+
+def remembering_train(model, batches):
+    """Its result depends on every kind of state that a site keeps."""
+    state, optimizer = batches.site.state, batches.keep(torch.optim.Adam(model.parameters(), 0.01))
+    scheduler = batches.keep(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999))
+    state["calls"] = state.get("calls", 0) + 1
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs) * (1 + state["calls"] % 3), labels).backward()
+        optimizer.step()
+        scheduler.step()
+    return {"calls": state["calls"], "lr": scheduler.get_last_lr()[0], "noise": torch.rand(()).item()}
+
+
+remembering = dataclasses.replace(task, train=remembering_train, local=["2.bias"])

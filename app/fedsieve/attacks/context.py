@@ -7,12 +7,13 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from fedsieve_client.training import SiteState, Trainer
+from fedsieve_client.site_state import SiteState
+from fedsieve_client.training import Trainer
 from fedsieve_common.arrays import Floats
 from fedsieve_common.config.schema import Attack
 from fedsieve_common.messages import Job
+from fedsieve_common.model.batches import BatchTransform
 from fedsieve_common.model.binding import Delta
-from fedsieve_common.model.samples import BatchTransform
 from fedsieve_common.seeds import derive_seed, job_seed
 
 # In a larger federation a sample of this many honest sites stands for all of them.
@@ -134,12 +135,12 @@ class AttackContext:
             yield replace(honest.mean, weights=update + self.own_noise(noise, part) if noise else update)
 
     def at_site(self, index: int) -> Self:
-        """The context with the data and the seeds that another site has in this round."""
+        """The context with another site's data and its seeds of this round, but none of its memory."""
         copies = self.coalition.site_copies
         if index not in copies:
-            copies[index] = self.trainer.load_site(replace(self.state.site, index=index))
+            copies[index] = self.trainer.load_site(index, self.state.site.path)
         job = replace(self.job, seed=job_seed(self.coalition.seed, self.job.round, index))
-        return replace(self, job=job, state=copies[index])
+        return replace(self, job=job, state=self.trainer.recall(copies[index]))
 
     def _train_honest_sites(self) -> HonestUpdates:
         total, squares, noise = np.zeros(self.trainer.layout.size), np.zeros(self.trainer.layout.size), 0.0

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedsieve.attacks.context import AttackContext, attack
 from fedsieve_common.errors import TaskError
+from fedsieve_common.model.batches import round_steps
 from fedsieve_common.model.binding import Delta
 from fedsieve_common.seeds import derive_seed
 
@@ -62,7 +63,7 @@ def backdoor(context: AttackContext) -> Iterable[Delta]:
 @attack(strength=5.0)
 def diligent_backdoor(context: AttackContext) -> Iterable[Delta]:
     """`backdoor`, trained for `strength` times the steps, so that the update also lowers the loss on clean samples."""
-    steps = max(1, round(context.strength * context.trainer.settings.training.steps))
+    steps = max(1, round(context.strength * round_steps(context.state.samples, context.trainer.settings.training)))
     return context.train(_on_pairs(_plant, "diligent-backdoor"), steps)
 
 

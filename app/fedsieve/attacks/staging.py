@@ -6,7 +6,8 @@ from functools import cache
 from pydantic import ValidationError
 
 from fedsieve.attacks.context import AttackContext, AttackMethod, Coalition
-from fedsieve_client.training import LocalUpdate, SiteState, Trainer
+from fedsieve_client.site_state import SiteState
+from fedsieve_client.training import LocalUpdate, Trainer
 from fedsieve_common.config.loading import explain
 from fedsieve_common.config.schema import Attack
 from fedsieve_common.errors import ConfigError

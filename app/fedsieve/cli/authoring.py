@@ -40,11 +40,10 @@ def check(
         Path | None, typer.Option(help="Becomes site.path. The coordinator's test data is then left alone.")
     ] = None,
 ) -> None:
-    """A dry run: the model, the data, one local step and the bytes of a round."""
+    """A dry run: the model, the data, one site's round and its bytes."""
     from fedsieve.run_spec import RunSpec
     from fedsieve.tasks.loading import task_file
     from fedsieve_common.config.loading import load_config, parse_overrides
-    from fedsieve_common.task import Site
 
     if data is not None and not data.exists():
         raise ConfigError(f"--data {data} does not exist")
@@ -58,8 +57,7 @@ def check(
     from fedsieve.authoring.checking import check_task
 
     warnings = 0
-    place = Site(site, settings.workers, settings.data.path)
-    for heading, line, is_warning in check_task(RunSpec(settings), place, as_coordinator=data is None):
+    for heading, line, is_warning in check_task(RunSpec(settings), site, as_coordinator=data is None):
         typer.echo(f"{heading:<10}{line}")
         warnings += is_warning
     typer.echo("The task runs, but see each WARNING above." if warnings else "The task is ready.")

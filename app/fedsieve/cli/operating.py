@@ -71,6 +71,10 @@ def join(
     data: Annotated[Path | None, typer.Option(help="Becomes site.path.")] = None,
     device: Annotated[str, typer.Option(help="Where to train, such as cuda.")] = "cpu",
     save: Annotated[Path | None, typer.Option(help="Write the final model here, as safetensors.")] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keeps the site's state and secret. Default: under ~/.local/state/fedsieve."),
+    ] = None,
     address: AddressOption = None,
     patience: Annotated[float, typer.Option(min=0, help="Seconds to keep trying an absent coordinator.")] = 3600,
     keepalive: Annotated[float, typer.Option(min=1, max=86_400, help="Seconds between pings on a silent link.")] = 30,
@@ -91,9 +95,11 @@ def join(
     from fedsieve.display.progress import logging_lines
     from fedsieve.tasks.loading import find_task
     from fedsieve_client.connection import run_worker
+    from fedsieve_client.site_state import joined_site_folder
     from fedsieve_client.worker import Worker
 
-    worker = Worker(find_task(task, data), invitation.site, data, device, save)
+    store = joined_site_folder(invitation, state)
+    worker = Worker(find_task(task, data), invitation.site, store, store.secret(), data, device, save)
     if attack:
         from fedsieve.attacks.staging import stage_attack_named
 

@@ -19,7 +19,15 @@ def run_workers(spec: RunSpec, invites: Sequence[Invite]) -> None:
 
     async def run_one(invite: Invite) -> None:
         site = invite.site
-        worker = Worker(spec.task_for, site, config.data.path, config.device, local_update=local_updates[site])
+        worker = Worker(
+            spec.task_for,
+            site,
+            spec.site_folder(site),
+            b"",
+            config.data.path,
+            config.device,
+            local_update=local_updates[site],
+        )
         try:
             await run_worker(worker, invite, keepalive=config.network.keepalive)
         except FedsieveError as error:

@@ -6,7 +6,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -18,6 +18,7 @@ from fedsieve.launch.process_pool import pickle_task
 from fedsieve.run_spec import RunSpec
 from fedsieve.simulation.host import Engine, Host, HostLost, HostReply, HostRequest
 from fedsieve.tasks.loading import is_built_in, modules_from, task_file
+from fedsieve_client.site_state import SiteFolder
 from fedsieve_common.codecs.interface import warm_up
 from fedsieve_common.errors import ConfigError, RunError, TaskError
 from fedsieve_common.text import byte_size, counted, printable
@@ -43,7 +44,7 @@ async def ray_engine(spec: RunSpec, processes: int | None) -> AsyncIterator[Engi
         hosts = min(processes or capacity or spec.config.cohort_size, spec.config.cohort_size)
         nodes = sum(node["Alive"] for node in ray.nodes())
         log.info("Asking Ray for %s on %s", counted(hosts, "host"), counted(nodes, "node"))
-        engine = _RayEngine(bundle, hosts, resource)
+        engine = _RayEngine(bundle, hosts, resource, spec.site_folder)
         try:
             yield engine
         finally:
@@ -76,11 +77,11 @@ def _connected(cores: int) -> Iterator[None]:
 
 
 class _RayEngine:
-    def __init__(self, bundle: TaskBundle, hosts: int, resource: str) -> None:
+    def __init__(self, bundle: TaskBundle, hosts: int, resource: str, folder_of: Callable[[int], SiteFolder]) -> None:
         import ray
 
         self._bundle = ray.put(bundle)
-        self._resource = resource
+        self._resource, self._folder_of = resource, folder_of
         self._class: Any = ray.remote(_HostActor)
         self._numbers = count()
         self._actors: dict[int, Any] = {}
@@ -99,8 +100,10 @@ class _RayEngine:
     async def work(self, host: int, request: HostRequest) -> HostReply:
         import ray
 
+        # A node does not share the run folder, so each site's memory travels with its job.
+        memories = {site: self._folder_of(site).read(job.round) for site, job in request.jobs}
         try:
-            reply: HostReply = await self._actors[host].work.remote(request)
+            reply: HostReply = await self._actors[host].work.remote(replace(request, memories=memories))
         except ray.exceptions.RayTaskError as error:
             sys.stderr.write(f"{error}\n")
             raise RunError(f"A Ray node cannot run the task: {error.cause}") from None
@@ -108,7 +111,10 @@ class _RayEngine:
             self._release(host)
             self._add_actor()  # it joins in whenever the cluster has room again
             raise HostLost(printable(" ".join(str(error).split()[-40:]), 300)) from None
-        return reply
+        for site, job in request.jobs:
+            if site in reply.memories:
+                self._folder_of(site).write(job.round, reply.memories[site])
+        return replace(reply, memories={})
 
     def close(self) -> None:
         import ray

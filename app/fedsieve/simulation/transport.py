@@ -145,7 +145,7 @@ class SimulatedTransport(Transport):
         frozen = None if last.frozen_digest == model.frozen_digest else b"".join(model.frozen_tensors())
         if (steps := model.steps_since(last.version.round, last.version.digest)) is not None:
             return HostRequest(frozen, steps=steps)
-        async with model.snapshot() as (version, chunks):
+        async with model.snapshot() as (version, chunks, _):
             return HostRequest(frozen, (version, b"".join(chunks)))
 
 

@@ -74,7 +74,13 @@ class Aggregate:
 
 
 class Uplink(ABC):
-    """How an update travels from a worker to the coordinator."""
+    """How an update travels from a worker to the coordinator.
+
+    Attributes:
+        is_sparse: Whether each worker fills other coordinates, and leaves the rest zero.
+    """
+
+    is_sparse = False
 
     @abstractmethod
     def encode(self, update: Floats, key: UploadKey) -> bytes:

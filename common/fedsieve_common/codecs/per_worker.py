@@ -45,6 +45,7 @@ def per_worker_codec(uplink: PerWorkerUplink, shapes: Shapes) -> Codec:
 class PerWorkerUplink(Uplink):
     """Selects some values of an update by the worker's own seeds, and codes them. A subclass says which and how."""
 
+    is_sparse = True
     usual_bits: ClassVar[int]  # for each value, unless every value fits with more
 
     def __init__(self, settings: Compression, shapes: Shapes, project_first: bool = False) -> None:

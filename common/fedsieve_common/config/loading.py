@@ -28,8 +28,7 @@ _OTHER_NAMES = {
     "num_clients": "workers",
     "num_workers": "workers",
     "num_rounds": "rounds",
-    "epochs": "steps",
-    "local_epochs": "steps",
+    "local_epochs": "epochs",
     "local_steps": "steps",
 }
 _SYNTAX_HINTS = [
@@ -48,7 +47,12 @@ def load_config(path: Path | None, *overrides: Mapping[str, Any]) -> Config:
     """Reads and validates a config. Relative paths start beside it, or here if they come from `overrides`."""
     table = _anchor_paths(_read_toml(path), path.absolute().parent) if path else {}
     for override in overrides:
+        if _round_lengths(override):
+            for key in _round_lengths(table):
+                table["training"] = {name: value for name, value in table["training"].items() if name != key}
         table = _merge(table, _anchor_paths(override, Path.cwd()))
+    if len(_round_lengths(table)) > 1:
+        raise ConfigError("training.epochs takes the place of training.steps; remove one of them")
     try:
         return Config.model_validate(table)
     except ValidationError as error:
@@ -72,10 +76,16 @@ def parse_overrides(assignments: Iterable[str]) -> Table:
                 value = [item.strip() for item in value[1:-1].split(",")]
         if dotted.strip() in _PATH_KEYS and not isinstance(value, str):
             value = text.strip()  # a folder may be called 2024
-        for key in reversed(dotted.strip().split(".", 1)):
+        for key in reversed(dotted.strip().split(".", -1 if dotted.strip().startswith("params.") else 1)):
             value = {key: value}
         table = _merge(table, value)
     return table
+
+
+def _round_lengths(table: Mapping[str, Any]) -> set[str]:
+    """Which of `training.steps` and `training.epochs` a table sets. An override of one replaces the other."""
+    training = table.get("training")
+    return {key for key in ("steps", "epochs") if isinstance(training, Mapping) and training.get(key) is not None}
 
 
 def _read_toml(path: Path) -> Table:

@@ -1,21 +1,34 @@
 """The settings of a run: a class for each table of the config file."""
 
 import math
+import operator
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from fedsieve_common.registry import ATTACKS, CODECS, DETECTORS
 from fedsieve_common.wire.address import Address
 
 MAX_WORKERS = 100_000
 MAX_ROUNDS = 10_000_000
+TASK_OBJECT = "<Task object>"  # stands for `task` when it is passed from Python
 DEFAULT_RATIO = 256
 FEWEST_SAMPLES = 32  # the fewest trusted samples that a hearing can use
 
 Bits = Literal[1, 2, 3, 4, 5, 6, 7, 8, 32]
+Params = dict[str, JsonValue]
 HostAndPort = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
 
 
@@ -41,12 +54,14 @@ class Training(Section):
     """The `[training]` table: what a worker does in a round."""
 
     steps: int = Field(default=20, ge=1, le=10_000_000)
+    epochs: int | None = Field(default=None, ge=1, le=1_000_000)  # in place of steps
     batch_size: int = Field(default=32, ge=1, le=10_000_000)
     lr: float = Field(default=0.05, gt=0)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     optimizer: Literal["sgd", "adam"] = "sgd"
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: float = Field(default=0.0, ge=0)
+    keep_optimizer: bool = True
     proximal: float = Field(default=0.0, ge=0)  # FedProx's mu
 
     @property
@@ -186,6 +201,14 @@ class WorkerSettings(Section):
     training: Training
     compression: Compression
     server: Server
+    # These are left out while they are not in use, so that a worker of an earlier release can still join.
+    params: Params = Field(default_factory=dict, exclude_if=operator.not_)
+    sends_size: bool = Field(default=False, exclude_if=operator.not_)
+
+    @field_serializer("training")
+    def _as_given(self, training: Training) -> dict[str, Any]:
+        """Only what the config sets, so that a worker can tell a choice from a default."""
+        return training.model_dump(exclude_unset=True)
 
 
 class Config(Section):
@@ -202,7 +225,9 @@ class Config(Section):
     evaluate_every: int = Field(default=1, ge=1)
     device: str = "cpu"
     start_from: Path | None = None
+    weighting: Literal["equal", "samples"] = "equal"
     weights: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    params: Params = Field(default_factory=dict)
     data: Data = Data()
     training: Training = Training()
     compression: Compression = Compression()
@@ -238,4 +263,6 @@ class Config(Section):
             training=self.training,
             compression=self.compression,
             server=self.server,
+            params=self.params,
+            sends_size=self.weighting == "samples",
         )

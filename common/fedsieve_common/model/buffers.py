@@ -1,15 +1,21 @@
 """Changes to a model's buffers as bytes. They are statistics, not gradients, so they travel outside the codec."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import struct
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
 
 from fedsieve_common.arrays import Bools, Doubles, Integers
 from fedsieve_common.errors import PayloadError
-from fedsieve_common.model.layout import Layout
+from fedsieve_common.model.layout import Entry, Role
 
 MAX_EXPONENT = 60
+MOST_NEW_VALUES = 1 << 20  # by which a model's buffers may grow in one round
+_REPLACEMENTS = struct.Struct("<xI")  # a zero, which no other payload starts with, and the size of what follows
 
 # 8 steps in each of the 16 octaves below 1, with zero for the lowest: 128 exact binary fractions.
 _MAGNITUDES = np.array([(8 + step) * 2.0 ** (octave - 19) for octave in range(16) for step in range(8)])
@@ -18,13 +24,30 @@ _LEVELS = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
 
 
 class BufferChange(NamedTuple):
+    """The change of a model's floating-point and integer buffers, each kind as one flat vector."""
+
     buffers: Doubles
     counters: Integers
+    # By name, the new values of those that no difference describes: their shape changed, or which values are finite.
+    replaced: Mapping[str, NDArray[Any]] = MappingProxyType({})
 
 
-def median_change(changes: Sequence[BufferChange]) -> BufferChange:
-    counters = np.sort([change.counters for change in changes], axis=0)
-    return BufferChange(np.median([change.buffers for change in changes], axis=0), counters[(len(changes) - 1) // 2])
+def mean_change(parts: Sequence[BufferChange]) -> BufferChange:
+    """One site's change, from those of its halves."""
+    replaced = {name: values for part in parts for name, values in part.replaced.items()}
+    for name, last in replaced.items():
+        alike = [each for part in parts if (each := part.replaced.get(name)) is not None and each.shape == last.shape]
+        replaced[name] = finite_mean(alike, np.ones(len(alike))) if last.dtype.kind == "f" else last
+    return BufferChange(np.add.reduce([part.buffers for part in parts]) / len(parts), parts[0].counters, replaced)
+
+
+def finite_mean(arrays: Sequence[NDArray[Any]], weights: Doubles) -> Doubles:
+    """The weighted mean of the finite values at each place. Where most are infinite, it is their median."""
+    stacked = np.array(arrays, np.float64)
+    finite = np.isfinite(stacked)
+    with np.errstate(invalid="ignore"):
+        mean = np.tensordot(weights, np.where(finite, stacked, 0), 1) / np.tensordot(weights, finite, 1)
+    return np.where(2 * finite.sum(axis=0) >= len(arrays), mean, np.sort(stacked, axis=0)[len(arrays) // 2])
 
 
 class BufferCodec:
@@ -34,15 +57,48 @@ class BufferCodec:
     cannot turn negative. What rounding leaves out is part of the next round's change.
     """
 
-    def __init__(self, layout: Layout, exact: bool) -> None:
-        self._float_sizes = np.array([entry.size for entry in layout.having("buffer")], np.int64)
-        self._counter_sizes = np.array([entry.size for entry in layout.having("counter")], np.int64)
+    def __init__(self, entries: Sequence[Entry], exact: bool) -> None:
+        self.entries = tuple(entries)
+        self._float_sizes = buffer_sizes(entries, "buffer")
+        self._counter_sizes = buffer_sizes(entries, "counter")
         self._exact = exact
         self._floats, self._counters = int(self._float_sizes.sum()), int(self._counter_sizes.sum())
         self._tensors = len(self._float_sizes) + len(self._counter_sizes)
-        self.limit = 2 + 2 * self._tensors + (4 if exact else 1) * self._floats + 8 * self._counters
+        self._most_replaced = self._floats + self._counters + MOST_NEW_VALUES
+        differences = 2 + 2 * self._tensors + (4 if exact else 1) * self._floats + 8 * self._counters
+        headers = sum(256 + 6 * len(entry.names[0]) for entry in entries)
+        self.limit = differences + (headers + 8 * self._most_replaced if entries else 0)
 
     def encode(self, change: BufferChange) -> bytes:
+        if not change.replaced:
+            return self._encode_differences(change)
+        whole = safetensors.numpy.save(
+            {name: np.asarray(values, order="C") for name, values in self._checked(change.replaced).items()}
+        )
+        return _REPLACEMENTS.pack(len(whole)) + whole + self._encode_differences(change)
+
+    def decode(self, payload: bytes) -> BufferChange:
+        if payload[:1] != b"\0" or len(payload) < _REPLACEMENTS.size:
+            return self._decode_differences(payload)
+        end = _REPLACEMENTS.size + _REPLACEMENTS.unpack_from(payload)[0]
+        try:
+            replaced = safetensors.numpy.load(payload[_REPLACEMENTS.size : end])
+        except safetensors.SafetensorError, KeyError, ValueError, TypeError, AttributeError:
+            raise PayloadError("its replaced buffers are not valid safetensors") from None
+        return self._decode_differences(payload[end:])._replace(replaced=self._checked(replaced))
+
+    def _checked(self, replaced: Mapping[str, NDArray[Any]]) -> Mapping[str, NDArray[Any]]:
+        kinds = {entry.names[0]: np.float64 if entry.role == "buffer" else np.int64 for entry in self.entries}
+        if any(name not in kinds or values.dtype != kinds[name] for name, values in replaced.items()):
+            raise PayloadError("it replaces a buffer that the model does not have")
+        if sum(values.size for values in replaced.values()) > self._most_replaced:
+            raise PayloadError(f"its buffers have grown by over {MOST_NEW_VALUES:,} values")
+        for values in replaced.values():
+            if values.dtype.kind == "f" and not (np.isinf(values) | (np.abs(values) < 2.0**MAX_EXPONENT)).all():
+                raise PayloadError("a buffer is not finite")
+        return replaced
+
+    def _encode_differences(self, change: BufferChange) -> bytes:
         if not (change.buffers.any() or change.counters.any()):
             return b""
         peaks = _peaks(change.buffers, self._float_sizes)
@@ -63,7 +119,7 @@ class BufferCodec:
         counters = change.counters[counter_mask].astype(f"<i{width}").tobytes()
         return bytes([width]) + np.packbits(changed, bitorder="little").tobytes() + floats + counters
 
-    def decode(self, payload: bytes) -> BufferChange:
+    def _decode_differences(self, payload: bytes) -> BufferChange:
         change = BufferChange(np.zeros(self._floats), np.zeros(self._counters, np.int64))
         if not payload:
             return change
@@ -90,6 +146,11 @@ class BufferCodec:
     def _masks(self, changed: Bools) -> tuple[Bools, Bools]:
         floats, counters = np.split(changed, [len(self._float_sizes)])
         return np.repeat(floats, self._float_sizes), np.repeat(counters, self._counter_sizes)
+
+
+def buffer_sizes(entries: Sequence[Entry], role: Role) -> Integers:
+    """The sizes of the tensors in one of the two flat vectors."""
+    return np.array([entry.size for entry in entries if entry.role == role and entry.size], np.int64)
 
 
 def _peaks(values: Doubles | Integers, sizes: Integers) -> Doubles:

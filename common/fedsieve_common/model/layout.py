@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 
 import xxhash
 
-type Role = Literal["trained", "frozen", "buffer", "counter"]
+type Role = Literal["trained", "frozen", "buffer", "counter", "local"]
 
 
 class Entry(NamedTuple):
@@ -30,7 +30,9 @@ class Layout:
     """A model's distinct tensors in `state_dict` order. `shapes` and `size` describe the trained ones."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
-        self.entries = tuple(entries)
+        self.entries = tuple(entry for entry in entries if entry.size)
+        # With the empty ones, which training may give a shape.
+        self.buffers = tuple(entry for entry in entries if entry.role in ("buffer", "counter"))
         self.shapes = [entry.shape for entry in self.having("trained")]
         self.size = self.count("trained")
 

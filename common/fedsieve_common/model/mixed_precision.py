@@ -15,7 +15,8 @@ class MasterWeight:
 
     def __init__(self, narrow: Tensor, master: Tensor) -> None:
         self.narrow = narrow
-        self.wide = nn.Parameter(master.to(narrow.device, copy=True))
+        # In the same memory format as the gradient, since fused optimizers ignore strides.
+        self.wide = nn.Parameter(torch.empty_like(narrow.detach(), dtype=torch.float32).copy_(master))
 
     def synced(self) -> Tensor:
         """`wide`, after taking in whatever was done to the narrow parameter itself, such as a projection."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -48,22 +49,52 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
     return nn.functional.cross_entropy(scores.float(), labels.long())
 
 
+def task_loss(task: Task, model: nn.Module, batch: Any) -> Any:
+    """The loss by which a model is judged: the task's, the default one, or else a Lightning module's own."""
+    if task.loss:
+        return task.loss(model, batch)
+    try:
+        return default_loss(model, batch)
+    except NoDefaultLoss, NotImplementedError:
+        if not is_lightning(model) or not model.automatic_optimization:
+            raise
+    return training_step(model, batch, 0)
+
+
+def is_lightning(model: nn.Module) -> bool:
+    return any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
+
+
+def training_step(model: Any, batch: Any, index: int) -> Any:
+    """The loss of a Lightning module, whose `self.log` has no Trainer to go to."""
+    model.log = model.log_dict = lambda *_, **__: None
+    try:
+        output = model.training_step(*([batch, index] if accepts(model.training_step, batch, index) else [batch]))
+    finally:
+        del model.log, model.log_dict
+    return output["loss"] if isinstance(output, Mapping) else output
+
+
 def evaluate(task: Task, model: nn.Module, samples: Samples, batch_size: int, device: torch.device) -> dict[str, float]:
     """Means over the samples: the loss, the accuracy of a classifier, and the task's own metrics."""
     if not len(samples):
         return {}
     small = sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL_PARAMETERS
-    size = batch_size * (_SMALL_MODEL_BATCH_FACTOR if small else 1)
-    rows = np.split(np.arange(len(samples)), range(size, len(samples), size))
+    size = 1 if samples.ready_made else samples.batch_size or batch_size * (_SMALL_MODEL_BATCH_FACTOR if small else 1)
+    rows = samples.batch_sampler or np.split(np.arange(len(samples)), range(size, len(samples), size))
     totals: dict[str, float] = defaultdict(float)
     weights: dict[str, float] = defaultdict(float)
     outputs: list[Any] = []
     model.eval()
     # The hook sees the outputs that the loss computes, which saves a second forward pass for the accuracy.
-    with torch.no_grad(), model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output)):
+    hookless = isinstance(model, torch.jit.ScriptModule)
+    hook = nullcontext() if hookless else model.register_forward_hook(lambda *seen: outputs.append(seen[-1]))
+    with torch.no_grad(), hook:
         for row, batch in zip(rows, samples.batches(rows, device), strict=True):
             outputs.clear()
             losses = _loss_if_known(task, model, batch)
+            if hookless and not task.loss and losses and _class_labels(batch) is not None:
+                outputs.append(model(_in_dtype_of(model, batch[0])))
             measures = _accuracy(outputs, batch) | {name: (value, len(row)) for name, value in losses.items()}
             if task.metrics:
                 own = as_metrics(task.metrics(model, batch), "metrics()")
@@ -91,7 +122,7 @@ def as_metrics(values: object, origin: str) -> dict[str, float]:
 def _loss_if_known(task: Task, model: nn.Module, batch: Any) -> dict[str, float]:
     """The batch's loss. A task with a loop and metrics of its own need not have one that fedsieve can compute."""
     try:
-        return {"loss": float((task.loss or default_loss)(model, batch))}
+        return {"loss": float(task_loss(task, model, batch))}
     except NoDefaultLoss:
         if task.train and task.metrics:
             return {}

@@ -1,19 +1,23 @@
 """The copy of the global model that every participant keeps bit-identical, and the optimizer that updates it."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from fedsieve_common.arrays import Floats
+from fedsieve_common.arrays import Doubles, Floats, Integers
 from fedsieve_common.codecs.interface import RoundKey, make_codec
 from fedsieve_common.config.schema import Server, WorkerSettings
 from fedsieve_common.errors import PayloadError
 from fedsieve_common.files import Blob
 from fedsieve_common.messages import ModelVersion, Step
-from fedsieve_common.model.buffers import BufferCodec
-from fedsieve_common.model.layout import Layout
+from fedsieve_common.model.buffers import BufferCodec, buffer_sizes
+from fedsieve_common.model.layout import Entry, Layout
 
 _CHUNK = 1 << 15  # temporaries of this many values stay in the cache
 _STATE_VECTORS = {"sgd": 0, "momentum": 1, "adam": 2}
@@ -27,34 +31,41 @@ class Replica:
 
     def __init__(self, layout: Layout, settings: WorkerSettings) -> None:
         self.codec = make_codec(settings.compression, layout.shapes)
-        self.buffer_codec = BufferCodec(layout, exact=settings.compression.scheme == "none")
         self.round = 0
         self.plan = b""
         self.weights = np.empty(layout.size, np.float32)
-        self.buffers = np.empty(layout.count("buffer"), np.float64)
-        self.counters = np.empty(layout.count("counter"), np.int64)
         self.optimizer = ServerOptimizer(settings.server, layout.size)
-        buffers = layout.having("buffer")
-        self._variances = np.repeat(
-            np.array([entry.names[0].endswith("running_var") for entry in buffers], np.bool_),
-            np.array([entry.size for entry in buffers], np.int64),
-        )
+        self.tensor_ends = np.cumsum([entry.size for entry in layout.having("trained")])
+        self._exact = settings.compression.scheme == "none"
+        self._initial_buffers = layout.buffers
+        self._snapshot_tail = bytearray()
+        self._shape_buffers(layout.buffers)
 
     def apply(self, step: Step) -> None:
         """Takes one round's broadcast."""
-        add_step = partial(self.codec.downlink.apply, step.payload, RoundKey(step.seed, self.plan))
-        self.optimizer.step(self.weights, add_step, step.round)
+        self.optimizer.step(self.weights, partial(self._add_step, step), step.round)
         if step.buffers:
             change = self.buffer_codec.decode(step.buffers)
             self.buffers += change.buffers
             self.counters += change.counters
+            if change.replaced:
+                self._replace_buffers(change.replaced)
             self.buffers[self._variances & (self.buffers < 0)] = 0
         self.round, self.plan = step.round, step.next_plan
 
+    def buffer_views(self) -> dict[str, NDArray[Any]]:
+        """Each buffer's part of the flat vectors, by name."""
+        views, starts = {}, {"buffer": 0, "counter": 0}
+        for entry in self.buffer_codec.entries:
+            flat, start = self.buffers if entry.role == "buffer" else self.counters, starts[entry.role]
+            views[entry.names[0]] = flat[start : start + entry.size].reshape(entry.shape)
+            starts[entry.role] += entry.size
+        return views
+
     def sections(self) -> list[memoryview]:
-        """The arrays that make up a snapshot, in order."""
+        """The arrays that make up a snapshot, in order, and then the buffers' shapes if any has changed."""
         arrays = (self.weights, self.optimizer.state, self.buffers, self.counters)
-        return [array.view(np.uint8).data for array in arrays]
+        return [*(array.view(np.uint8).data for array in arrays), memoryview(self._shapes)]
 
     @property
     def snapshot_size(self) -> int:
@@ -67,18 +78,59 @@ class Replica:
         return ModelVersion(self.round, self.digest(), self.plan)
 
     def write_at(self, offset: int, chunk: Blob) -> None:
-        """Copies in part of a snapshot; `adopt` completes it."""
+        """Copies in the next part of a snapshot; `adopt` completes it."""
         rest = memoryview(chunk)
-        for section in self.sections():
+        for section in self.sections()[:2]:
             target = section[offset : offset + len(rest)]
             target[:] = rest[: len(target)]
             rest, offset = rest[len(target) :], max(0, offset - len(section))
+        self._snapshot_tail[offset:] = rest
 
     def adopt(self, version: ModelVersion) -> None:
         """Checks a snapshot that `write_at` has copied in, and takes its round and plan."""
-        if self.digest() != version.digest:
+        tail, self._snapshot_tail = self._snapshot_tail, bytearray()
+        if digest_of([*self.sections()[:2], tail]) != version.digest:
             raise PayloadError(f"the snapshot of round {version.round} does not match its digest")
+        entries = self._initial_buffers
+        if len(tail) % 8:
+            shapes = json.loads(tail[-4 - int.from_bytes(tail[-4:], "little") : -4])
+            entries = tuple(entry._replace(shape=tuple(shape)) for entry, shape in zip(entries, shapes, strict=True))
+        self._shape_buffers(entries)
+        self.buffers[:] = np.frombuffer(tail, np.float64, self.buffers.size)
+        self.counters[:] = np.frombuffer(tail, np.int64, self.counters.size, self.buffers.nbytes)
         self.round, self.plan = version.round, version.plan
+
+    def _add_step(self, step: Step, target: Floats, scale: float) -> None:
+        """Adds the decoded broadcast, but keeps its noise off the tensors that no site changed."""
+        kept = []
+        if step.unchanged:
+            bits = np.unpackbits(np.frombuffer(step.unchanged, np.uint8), bitorder="little")
+            tensors = np.split(target, self.tensor_ends[:-1])
+            kept = [(tensor, tensor.copy()) for tensor in compress(tensors, bits)]
+        self.codec.downlink.apply(step.payload, RoundKey(step.seed, self.plan), target, scale)
+        for tensor, before in kept:
+            tensor[:] = before
+
+    def _shape_buffers(self, entries: tuple[Entry, ...]) -> None:
+        """Makes new, unfilled vectors for buffers of these shapes."""
+        self.buffer_codec = BufferCodec(entries, self._exact)
+        floats = [entry for entry in entries if entry.role == "buffer"]
+        is_variance = np.array([entry.names[0].endswith("running_var") for entry in floats], np.bool_)
+        self._variances = np.repeat(is_variance, np.array([entry.size for entry in floats], np.int64))
+        self.buffers: Doubles = np.empty(self._variances.size, np.float64)
+        self.counters: Integers = np.empty(buffer_sizes(entries, "counter").sum(), np.int64)
+        self._shapes = b""
+        if entries != self._initial_buffers:
+            # Padded to a multiple of 8, so that the 4 bytes of its size tell a snapshot with shapes from one without.
+            text = json.dumps([entry.shape for entry in entries], separators=(",", ":")).encode()
+            text += b" " * (-len(text) % 8)
+            self._shapes = text + len(text).to_bytes(4, "little")
+
+    def _replace_buffers(self, replaced: Mapping[str, NDArray[Any]]) -> None:
+        values = self.buffer_views() | dict(replaced)
+        self._shape_buffers(tuple(each._replace(shape=values[each.names[0]].shape) for each in self._initial_buffers))
+        for name, view in self.buffer_views().items():
+            view[...] = values[name]
 
 
 def digest_of(blobs: Iterable[Blob]) -> int:

@@ -88,7 +88,14 @@ def read_job(header: pb.Job, plan: bytes) -> Job:
 def answer_message(answer: Update | Failure) -> Message:
     if isinstance(answer, Failure):
         return Message(pb.Frame(failure=pb.Failure(cause=answer.cause, fatal=answer.fatal)))
-    header = pb.Update(round=answer.round, part_sizes=map(len, answer.parts), metrics=answer.metrics)
+    header = pb.Update(
+        round=answer.round,
+        part_sizes=map(len, answer.parts),
+        metrics=answer.metrics,
+        unchanged=answer.unchanged,
+        samples=answer.samples,
+        returned=answer.returned,
+    )
     return with_body(pb.Frame(update=header), [*answer.parts, answer.buffers])
 
 
@@ -99,7 +106,15 @@ def read_update(header: pb.Update, body: bytes) -> Update:
     if ends[-1] > len(body):
         raise PayloadError(f"its parts claim {ends[-1]} bytes of a body of {len(body)}")
     parts = tuple(body[start:end] for start, end in pairwise(ends))
-    return Update(header.round, parts, body[ends[-1] :], dict(header.metrics))
+    return Update(
+        header.round,
+        parts,
+        body[ends[-1] :],
+        dict(header.metrics),
+        header.unchanged,
+        header.samples,
+        dict(header.returned),
+    )
 
 
 def step_message(step: Step) -> Message:
@@ -109,13 +124,16 @@ def step_message(step: Step) -> Message:
         buffers_size=len(step.buffers),
         next_plan=step.next_plan,
         digest=step.digest,
+        unchanged=step.unchanged,
     )
     return with_body(pb.Frame(step=header), [step.payload, step.buffers])
 
 
 def read_step(header: pb.Step, body: bytes) -> Step:
     split = len(body) - header.buffers_size
-    return Step(header.round, header.round_seed, body[:split], body[split:], header.next_plan, header.digest)
+    return Step(
+        header.round, header.round_seed, body[:split], body[split:], header.next_plan, header.digest, header.unchanged
+    )
 
 
 def snapshot_message(version: ModelVersion, body: Iterable[Blob], size: int) -> Message:

@@ -108,6 +108,7 @@ class TrimmedMean(AggregationRule):
     """In each coordinate, the mean without the f highest and the f lowest values."""
 
     halves = False
+    by_coordinate = True
 
     def aggregate(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         rows = whole_updates(cohort.updates)

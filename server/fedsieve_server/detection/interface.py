@@ -96,9 +96,11 @@ class AggregationRule(ABC):
     Attributes:
         settings: The config's `[detection]` table.
         halves: Whether workers send an update from each half of their samples, in place of one.
+        by_coordinate: Whether it compares the workers in each coordinate alone, as a median does.
     """
 
     halves = True
+    by_coordinate = False
 
     def __init__(self, settings: Detection) -> None:
         self.settings = settings
@@ -127,6 +129,10 @@ class AggregationRule(ABC):
         """Whether it uses trusted samples in a cohort of this size."""
         return False
 
+    def bounds_buffers(self, workers: int) -> bool:
+        """Whether changes to the buffers are clipped in a cohort of this size."""
+        return workers >= FEWEST_WORKERS
+
     def check_cohort_size(self, workers: int) -> None:
         """Raises `ConfigError` if it cannot work with this many workers in a round."""
         return
@@ -145,6 +151,9 @@ class FedAvg(AggregationRule):
         return weighted_mean(cohort)
 
     screen = aggregate
+
+    def bounds_buffers(self, workers: int) -> bool:
+        return False
 
 
 def weighted_mean(cohort: Cohort, note: str = "") -> Screening:

@@ -11,7 +11,6 @@ from fedsieve_common.arrays import Floats
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import PayloadError, RunError
 from fedsieve_common.messages import Job, Update
-from fedsieve_common.model.buffers import BufferChange
 from fedsieve_common.model.objective import MAX_METRIC_NAME, MAX_METRICS
 from fedsieve_common.model.replica import Replica
 from fedsieve_common.seeds import job_seed
@@ -33,7 +32,6 @@ class Upload:
     site: int
     job: Job
     update: Update
-    buffers: BufferChange
 
 
 @dataclass(frozen=True)
@@ -190,13 +188,18 @@ def validate(replica: Replica, site: int, job: Job, update: Update) -> tuple[Upl
     """A worker's upload and its decoded parts, which are safe to compute with. Raises `PayloadError`."""
     if len(update.parts) != job.parts:
         raise PayloadError(f"it has {len(update.parts)} parts, not {job.parts}")
-    if len(update.metrics) > MAX_METRICS:
-        raise PayloadError(f"it has over {MAX_METRICS} metrics")
-    for name, value in update.metrics.items():
-        if len(name) > MAX_METRIC_NAME or not name.isprintable() or not math.isfinite(value):
-            raise PayloadError("a metric is not finite, or its name is not a short line of text")
+    for metrics in (update.metrics, update.returned):
+        if len(metrics) > MAX_METRICS:
+            raise PayloadError(f"it has over {MAX_METRICS} metrics")
+        for name, value in metrics.items():
+            if len(name) > MAX_METRIC_NAME or not name.isprintable() or not math.isfinite(value):
+                raise PayloadError("a metric is not finite, or its name is not a short line of text")
+    if len(update.unchanged) not in (0, -(-len(replica.tensor_ends) // 8)):
+        raise PayloadError("its list of unchanged tensors has the wrong length")
+    if update.buffers:
+        replica.buffer_codec.decode(update.buffers)  # and again when it is averaged, so that no cohort's worth is held
     parts = [replica.codec.uplink.decode(payload, job.upload_key(part)) for part, payload in enumerate(update.parts)]
-    return Upload(site, job, update, replica.buffer_codec.decode(update.buffers)), parts
+    return Upload(site, job, update), parts
 
 
 class UpdateStack:

@@ -14,22 +14,24 @@ from torch import Tensor
 from fedsieve_common.arrays import Doubles, Floats
 from fedsieve_common.codecs.interface import RoundKey
 from fedsieve_common.config.schema import FEWEST_SAMPLES, Config
-from fedsieve_common.errors import TaskError
+from fedsieve_common.errors import ConfigError, TaskError
 from fedsieve_common.model.binding import Binding
-from fedsieve_common.model.objective import NoDefaultLoss, as_metrics, default_loss, evaluate
+from fedsieve_common.model.objective import NoDefaultLoss, as_metrics, evaluate, task_loss
 from fedsieve_common.model.samples import Samples
 from fedsieve_common.model.saving import load_weights
 from fedsieve_common.model.user_code import build_model, seed_generators, user_code
 from fedsieve_common.seeds import derive_seed
-from fedsieve_common.task import Task
+from fedsieve_common.task import Task, with_params
 from fedsieve_server.detection.interface import make_rule
-from fedsieve_server.store.folder import RunFolder
-from fedsieve_server.store.manifest import Manifest
 
 log = logging.getLogger("fedsieve")
 
 # A task's loss is a mean over a batch, and may compare the batch's samples, so losses are taken by group.
 GROUPS, SMALLEST_GROUP = 32, 4
+LOCAL_TENSORS_UNTESTED = (
+    "The coordinator's test has the local tensors as model() built them, which no site does. "
+    "To measure the sites' own models, give the Task validation_data=..."
+)
 _LOSS = "The loss on the trusted samples (detection.reference_samples = 0 does without them)"
 
 
@@ -37,44 +39,49 @@ class GlobalModel:
     """The task's module at the coordinator, bound to its replica, with its test and trusted samples."""
 
     def __init__(self, task: Task, config: Config) -> None:
-        self._task = task
+        self._task = task = with_params(task, config.params)
         self._config = config
         self.rule = make_rule(config.detection)
         self.rule.check_cohort_size(config.cohort_size)
         self.module = build_model(task, config.seed, config.device)
         if config.start_from:
             load_weights(self.module, config.start_from)
-        self.binding = Binding(self.module, config.for_workers())
-        self.frozen_digest = self.binding.frozen_digest()
-        self.torch_version: str | None = str(torch.__version__)
+        self.binding = Binding(self.module, config.for_workers(), task.local, task.shared)
+        if self.rule.by_coordinate and self.binding.replica.codec.uplink.is_sparse:
+            raise ConfigError(
+                f'detection.method = "{config.detection.method}" compares the workers in each coordinate, but under '
+                f'compression.scheme = "{config.compression.scheme}" each sends other coordinates, and the step would '
+                'be mostly error. Use the scheme "subspace", or the method "geometric-median"'
+            )
         self.trusted_samples, self._test_samples = load_samples(task, config, self.binding)
-
-    def restore_frozen(self, folder: RunFolder) -> None:
-        """Takes the frozen tensors from the run's saved model if another torch built them: its draws may differ."""
-        if not (folder.manifest.exists() and folder.model.exists()):
-            return
-        stored = Manifest.read(folder)
-        if stored.torch_version == self.torch_version or stored.layout != list(self.binding.layout.entries):
-            return
-        if stored.frozen_digest != self.frozen_digest:
-            load_weights(self.module, folder.model)
-            self.frozen_digest, self.torch_version = self.binding.frozen_digest(), stored.torch_version
-            log.info("The run began under another torch, so its frozen tensors are read from %s", folder.model)
-
-    @property
-    def evaluates(self) -> bool:
-        return self._task.evaluate is not None or self._test_samples is not None
+        self.evaluates = task.evaluate is not None or self._test_samples is not None
+        self.sites_evaluate = task.validation_data is not None
+        # Only the sites can score a model that has local tensors.
+        self.sites_lead = not self.evaluates or (self.sites_evaluate and bool(task.local))
 
     def evaluate(self) -> dict[str, float]:
-        self.binding.load()
+        """The replica's metrics. Whatever the task's code does to the module meanwhile is undone."""
+        binding, task = self.binding, self._task
+        binding.load()
         seed_generators(derive_seed(self._config.seed, "evaluation"))
-        with user_code("Evaluation"):
-            if self._task.evaluate:
-                with torch.no_grad():
-                    return as_metrics(self._task.evaluate(self.module.eval()), "evaluate()")
-            assert self._test_samples is not None
-            batch_size = self._config.training.batch_size
-            return evaluate(self._task, self.module, self._test_samples, batch_size, self.binding.device)
+        # An `evaluate` may fold or merge layers in place, and frozen tensors are not in the replica.
+        frozen = [tensor.detach().to("cpu", copy=True) for tensor in binding.frozen.values()] if task.evaluate else []
+        try:
+            with user_code("Evaluation"), torch.no_grad():
+                if task.evaluate:
+                    return as_metrics(task.evaluate(self.module.eval()), "evaluate()")
+                assert self._test_samples is not None
+                return evaluate(task, self.module, self._test_samples, self._config.training.batch_size, binding.device)
+        finally:
+            binding.guard.restore()
+            for tensor, before in zip(binding.frozen.values(), frozen, strict=False):
+                tensor.detach().copy_(before)
+
+    def named(self, own: dict[str, float], of_sites: dict[str, float]) -> dict[str, float]:
+        """The coordinator's metrics and the sites' together. Where there are both, one kind gets a prefix."""
+        if self.sites_lead:
+            return of_sites | {f"test_{name}": value for name, value in own.items()}
+        return own | {f"validation_{name}": value for name, value in of_sites.items() if self.sites_evaluate}
 
 
 class TrustedSamples:
@@ -82,7 +89,7 @@ class TrustedSamples:
 
     def __init__(self, task: Task, binding: Binding, samples: Samples, count: int) -> None:
         self.binding = binding
-        self._loss = task.loss or default_loss
+        self._loss = partial(task_loss, task)
         self._samples, self._count = samples, min(count, len(samples))
 
     def __len__(self) -> int:
@@ -98,9 +105,11 @@ class TrustedSamples:
 
     def require_loss(self) -> None:
         """Raises `NoDefaultLoss` if the task has a loop of its own and no loss that fedsieve can compute."""
+        self.binding.load()
         self.binding.model.eval()
         with user_code(_LOSS), torch.no_grad():
             self.loss(self.groups(seed=0)[0])
+        self.binding.guard.restore()
 
 
 def load_samples(task: Task, config: Config, binding: Binding) -> tuple[TrustedSamples | None, Samples | None]:
@@ -108,18 +117,23 @@ def load_samples(task: Task, config: Config, binding: Binding) -> tuple[TrustedS
     test, count = None, config.detection.reference_samples
     if task.test_data and not task.evaluate:
         with user_code("test_data()"):
-            test = Samples(task.test_data(), task.collate, "test_data()")
+            test = Samples(task.test_data(), task.collate, "test_data()").for_testing()
     if not (count and make_rule(config.detection).hears(config.cohort_size)):
+        return None, test
+    if task.local:
+        log.info("Screening holds no hearings, since the coordinator lacks the sites' local tensors")
         return None, test
     if task.reference_data:
         with user_code("reference_data()"):
-            samples = Samples(task.reference_data(), task.collate, "reference_data()")
+            samples = Samples(task.reference_data(), task.collate, "reference_data()").for_testing()
+        if samples.ready_made or samples.batch_sampler:
+            raise TaskError("reference_data() returned ready-made batches; a hearing groups the samples itself")
         if len(samples) < FEWEST_SAMPLES:
             raise TaskError(f"reference_data() returned {len(samples)} samples; a hearing needs {FEWEST_SAMPLES}")
         trusted = TrustedSamples(task, binding, samples, count)
         trusted.require_loss()
         return trusted, test
-    if test is None or len(test) < 2 * FEWEST_SAMPLES:
+    if test is None or test.ready_made or test.batch_sampler or len(test) < 2 * FEWEST_SAMPLES:
         return None, test
     taken, left = split_test_samples(test, count, config.seed)
     trusted = TrustedSamples(task, binding, taken, count)
@@ -180,3 +194,4 @@ class RoundReference:
             groups = self._groups
             seed_generators(self._seed)
             yield groups
+        self._binding.guard.restore()

@@ -17,6 +17,7 @@ class RoundResult(NamedTuple):
     verdicts: Sequence[Verdict]
     note: str
     metrics: dict[str, float]
+    returned: Mapping[str, Mapping[str, float]]  # by each site's `train`
 
 
 class Recorder:
@@ -66,6 +67,10 @@ class Recorder:
             verdicts=verdicts,
             ledger=ledger,
         )
+        if sites := {
+            name: {key: _short(value) for key, value in each.items()} for name, each in result.returned.items() if each
+        }:
+            record["sites"] = sites
         if warning:
             record["warning"] = warning
         return record
@@ -80,7 +85,7 @@ class Recorder:
             record["ledger"][name] = add_rows(record["ledger"].get(name, {}), row)
         record["bytes"] = byte_totals(record["ledger"].values(), record["bytes"]["dense"])
         if self.final_metrics:
-            self.totals.metrics = record["metrics"] = self.final_metrics
+            self.totals.metrics = record["metrics"] = record["metrics"] | self.final_metrics
             record["evaluated"] = record["round"]
         return record
 

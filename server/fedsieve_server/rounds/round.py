@@ -2,22 +2,23 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from statistics import median_low
 
 import numpy as np
 
-from fedsieve_common.arrays import Floats
+from fedsieve_common.arrays import Bools, Doubles, Floats
 from fedsieve_common.codecs.interface import Aggregate, RoundKey, WeightedUpload
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import PayloadError, RunError
 from fedsieve_common.messages import Job, Step
-from fedsieve_common.model.buffers import median_change
 from fedsieve_common.model.replica import Replica
 from fedsieve_common.seeds import derive_seed
+from fedsieve_common.text import name_list
 from fedsieve_server.detection.interface import AggregationRule, Cohort, Screening
+from fedsieve_server.rounds.buffer_averaging import average_buffers
 from fedsieve_server.rounds.collection import Collector, RoundUploads, Upload
 from fedsieve_server.rounds.global_model import GlobalModel, RoundReference, TrustedSamples
 from fedsieve_server.rounds.recorder import Recorder, RoundResult
@@ -27,6 +28,8 @@ from fedsieve_server.transport.interface import Transport
 
 # A loss that grows this much will not come back, and the model is worth keeping only until then.
 _RUNAWAY_LOSS = 1000
+# Under `weighting = "samples"`, a site's own count is believed up to this many times the cohort's median.
+_MOST_CLAIMED = 4
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,10 @@ class Rounds:
             metrics = self._evaluate(uploads, screening)
             recorder.lap("evaluate")
 
-            result = RoundResult(step.round, step.digest, step.size, screening.verdicts, screening.note, metrics)
+            returned = {name: upload.update.returned for name, upload in uploads.by_worker.items()}
+            result = RoundResult(
+                step.round, step.digest, step.size, screening.verdicts, screening.note, metrics, returned
+            )
             compression = codec.rate.describe(job.key), codec.rate.warning(job.key)
             record = recorder.record(result, uploads.attendance, compression, traffic, transport.counted)
             self._store.commit(step, to_line(record), state.memos)
@@ -99,12 +105,12 @@ class Rounds:
         """The sites' metrics of the final model. In a round they report on the model that it starts from."""
         cohort = await self.collector.sample_cohort(self._store.round + 1)
         uploads = await self.collector.collect(cohort, self._next_job(parts=0))
-        return median_metrics(uploads.by_worker.values())
+        return self._model.named({}, median_metrics(uploads.by_worker.values()))
 
     def _next_job(self, parts: int) -> Job:
         number = self._store.round + 1
         key = RoundKey(derive_seed(self._config.seed, "round", number), self._replica.plan)
-        return Job(number, key, 0, parts, evaluate=not self._model.evaluates and self._is_evaluated(number - 1))
+        return Job(number, key, 0, parts, evaluate=self._model.sites_evaluate and self._is_evaluated(number - 1))
 
     def _is_evaluated(self, number: int) -> bool:
         return number % self._config.evaluate_every == 0 or number == self._config.rounds
@@ -120,10 +126,8 @@ class Rounds:
     def _evaluate(self, uploads: RoundUploads, screening: Screening) -> dict[str, float]:
         """The round's finite metrics. Raises `RunError` if the loss has run away."""
         number = uploads.job.round
-        if self._model.evaluates:
-            metrics = self._model.evaluate() if self._is_evaluated(number) else {}
-        else:
-            metrics = median_metrics(_accepted(uploads, screening))
+        own = self._model.evaluate() if self._model.evaluates and self._is_evaluated(number) else {}
+        metrics = self._model.named(own, median_metrics(_accepted(uploads, screening)))
         loss, first = metrics.get("loss", 0), self._recorder.totals.first_loss
         if not math.isfinite(loss):
             raise _diverged(number, f"the test loss is {loss}")
@@ -137,13 +141,10 @@ def aggregate(
 ) -> tuple[Step, Screening, ServerState]:
     """The coordinator's step of a round: screen the uploads, encode their aggregate, and plan the next rate."""
     config, replica, job, names = state.config, state.replica, uploads.job, list(uploads.by_worker)
-    cohort = Cohort(
-        updates=uploads.coordinates,
-        weights=np.array([config.weights.get(name, 1.0) for name in names]),
-        trusted=np.array([name in config.detection.trusted for name in names]),
-        names=names,
-        reference=RoundReference(state.trusted_samples, job.key) if state.trusted_samples else None,
-    )
+    trusted = np.array([name in config.detection.trusted for name in names])
+    weights, capped = _weights(uploads, config, trusted)
+    reference = RoundReference(state.trusted_samples, job.key) if state.trusted_samples else None
+    cohort = Cohort(uploads.coordinates, weights, trusted, names, reference)
     screening = state.rule.screen(cohort, state.memos)
     lap("screen")
 
@@ -152,11 +153,45 @@ def aggregate(
     counted = counted_updates(uploads.coordinates, screening)
     plan = replica.codec.rate.next_plan(counted, job.key, replica.optimizer.gain(job.round))
 
-    accepted, buffers = _accepted(uploads, screening), b""
+    notes, buffers, accepted = [screening.note], b"", _accepted(uploads, screening)
+    if capped:
+        notes.append(
+            f"the size of {name_list(capped)} counted as {_MOST_CLAIMED} times the median; "
+            "to count it in full, list the site in detection.trusted"
+        )
     if any(upload.update.buffers for upload in accepted):
-        buffers = replica.buffer_codec.encode(median_change([upload.buffers for upload in accepted]))
+        kept = np.array([verdict.outcome != "flagged" for verdict in screening.verdicts])
+        bounded = ~trusted & state.rule.bounds_buffers(len(names))
+        payloads = {name: upload.update.buffers for name, upload in uploads.by_worker.items()}
+        change, left_out = average_buffers(replica, payloads, weights * kept, bounded)
+        buffers = replica.buffer_codec.encode(change)
+        if left_out:
+            notes.append(
+                f"the buffers of {name_list(left_out)} were left out, since the other sites' change nothing like them; "
+                "if that is right for the site, list it in detection.trusted"
+            )
+    step = Step(job.round, job.key.seed, payload, buffers, plan, unchanged=_unchanged_by_all(accepted))
+    screening = replace(screening, note="; ".join(filter(None, notes)))
     memos = tuple(deque((*state.memos, screening.memo), maxlen=state.rule.memory))
-    return Step(job.round, job.key.seed, payload, buffers, plan), screening, replace(state, memos=memos)
+    return step, screening, replace(state, memos=memos)
+
+
+def _weights(uploads: RoundUploads, config: Config, trusted: Bools) -> tuple[Doubles, list[str]]:
+    """Each worker's weight, and the workers whose claimed size was cut."""
+    weights = np.array([config.weights.get(name, 1.0) for name in uploads.by_worker])
+    if config.weighting == "equal":
+        return weights, []
+    claimed = np.array([max(1, upload.update.samples) for upload in uploads.by_worker.values()], np.float64)
+    sizes = np.where(trusted, claimed, np.minimum(claimed, _MOST_CLAIMED * np.median(claimed)))
+    return weights * sizes, list(compress(uploads.by_worker, sizes < claimed))
+
+
+def _unchanged_by_all(accepted: Sequence[Upload]) -> bytes:
+    masks = [upload.update.unchanged for upload in accepted]
+    if not (masks and all(masks)):
+        return b""
+    common = np.bitwise_and.reduce([np.frombuffer(mask, np.uint8) for mask in masks])
+    return bytes(common) if common.any() else b""
 
 
 def _accepted(uploads: RoundUploads, screening: Screening) -> list[Upload]:

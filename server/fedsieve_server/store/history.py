@@ -39,6 +39,7 @@ class RoundRecord(TypedDict):
     workers: list[str]  # whose updates were valid
     flagged: list[str]
     metrics: dict[str, float]
+    sites: NotRequired[dict[str, dict[str, float | None]]]  # by name, what a site's `train` returned
     evaluated: int  # the round whose model the metrics describe
     bytes: Row
     counted: Counted
@@ -139,7 +140,7 @@ class RunTotals:
 
     def add(self, record: RoundRecord) -> None:
         self.last = record
-        self.metrics = record["metrics"] or self.metrics
+        self.metrics = self.metrics | record["metrics"]
         if self.first_loss is None:
             self.first_loss = record["metrics"].get("loss")
         self.counted.add(record["counted"])

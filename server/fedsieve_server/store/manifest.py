@@ -1,6 +1,5 @@
 """What a run was started with, so that it is not resumed with something else."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,22 +35,13 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     layout: list[Entry]
     frozen_digest: int
-    task_digest: str | None  # of the task's file, if it is one
-    torch_version: str | None = None  # that first built the frozen tensors; the first release did not record it
+    task_digest: str | None  # of the task's file, or of its code if it was given as an object
 
     @classmethod
-    def of(cls, config: Config, layout: Layout, frozen_digest: int, torch_version: str | None) -> Self:
+    def of(cls, config: Config, task_digest: str | None, layout: Layout, frozen_digest: int) -> Self:
         # Without its folder, so that a project can move together with its run.
         settings = config.model_dump(mode="json") | {"task": Path(config.task).name}
-        file = Path(config.task.rpartition(".py")[0] + ".py")
-        source = hashlib.sha256(b"\n".join(file.read_bytes().splitlines())).hexdigest() if file.is_file() else None
-        return cls(
-            config=settings,
-            layout=list(layout.entries),
-            frozen_digest=frozen_digest,
-            task_digest=source,
-            torch_version=torch_version,
-        )
+        return cls(config=settings, layout=list(layout.entries), frozen_digest=frozen_digest, task_digest=task_digest)
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -81,16 +71,14 @@ class Manifest(BaseModel):
             raise ConfigError(f"{folder.path} holds a run in which {'; '.join(changes)}. Put that back, or {way_out}")
         difference = Layout(self.layout).first_difference(Layout(stored.layout))
         if difference is None and self.frozen_digest != stored.frozen_digest:
-            difference = "its frozen tensors hold other values"
-            if self.torch_version != stored.torch_version:
-                difference += (
-                    f", which torch {self.torch_version} may be the cause of. The run's own would be read from "
-                    f"{folder.model.name}, which its earlier torch writes when the run is stopped with Ctrl-C"
-                )
+            difference = (
+                "its frozen tensors hold other values, and the folder has no copy of the run's own. Either model() "
+                f"loads other weights now, or another CPU or torch draws them and {folder.model.name} must be restored"
+            )
         if difference:
             raise ConfigError(f"The model is not the one in {folder.path}: {difference}. Put it back, or {way_out}")
         # A task may be mended in order to go on. With no round to play, its old results would pass for new ones.
-        if self.task_digest != stored.task_digest and rounds_done >= self.config["rounds"]:
+        if stored.task_digest not in (None, self.task_digest) and rounds_done >= self.config["rounds"]:
             raise ConfigError(f"The task has changed since {folder.path} was trained. Raise `rounds`, or {way_out}")
 
 

@@ -48,7 +48,7 @@ class RunStore:
         self.layout = Layout(manifest.layout)
         self.frozen_digest = manifest.frozen_digest
         self.frozen_tensors = frozen
-        self.snapshot_size = replica.snapshot_size
+        self.snapshot_size = replica.snapshot_size  # as of the last commit, since a buffer's shape can change
         self.memos: tuple[bytes, ...] = ()
         self._thread = ThreadPoolExecutor(1, "fedsieve-rounds")
         self.line = b""
@@ -80,10 +80,10 @@ class RunStore:
         return self._recent.since(round_number, digest)
 
     @asynccontextmanager
-    async def snapshot(self) -> AsyncIterator[tuple[ModelVersion, Iterable[bytes]]]:
+    async def snapshot(self) -> AsyncIterator[tuple[ModelVersion, Iterable[bytes], int]]:
         version, file = await self.in_order(self._open_snapshot)
         with file:
-            yield version, iter(partial(file.read, CHUNK_BYTES), b"")
+            yield version, iter(partial(file.read, CHUNK_BYTES), b""), os.fstat(file.fileno()).st_size
 
     async def in_order[Result](self, work: Callable[[], Result]) -> Result:
         """Runs `work` on the one thread that may touch the replica, so that connections stay served meanwhile."""
@@ -97,7 +97,7 @@ class RunStore:
         commit = Commit(step, line, memos[-1] if memos else b"")
         with self.folder.writing():
             self._journal.append(commit.to_fields())
-            self.memos = memos
+            self.memos, self.snapshot_size = memos, self._replica.snapshot_size
             self._recent = self._recent.extended(commit.step)
             self._note(commit)
             self._write_history(self._line_offset, commit.line)
@@ -161,16 +161,17 @@ class RunStore:
     def _replay(self, checkpoint: Checkpoint, commits: list[Commit]) -> None:
         path = self.folder.snapshot(checkpoint.version.round)
         try:
-            if path.stat().st_size != self.snapshot_size:
-                raise PayloadError("it has the wrong size")
             with path.open("rb") as file:
                 for index, chunk in enumerate(iter(partial(file.read, CHUNK_BYTES), b"")):
                     self._replica.write_at(index * CHUNK_BYTES, chunk)
             self._replica.adopt(checkpoint.version)
+            if path.stat().st_size != self._replica.snapshot_size:
+                raise PayloadError("it has the wrong size")
         except (OSError, PayloadError) as error:
             raise StoreError(f"{path} is damaged ({error}); nothing was changed. Restore it from a backup") from None
         for commit in commits:
             self._replica.apply(commit.step)
+        self.snapshot_size = self._replica.snapshot_size
         if commits and self._replica.digest() != commits[-1].step.digest:
             raise StoreError(f"The steps in {self.folder.state} do not lead to the model that was committed")
 
@@ -277,13 +278,21 @@ class Commit:
     def to_fields(self) -> list[bytes]:
         step = self.step
         numbers = _NUMBERS.pack(step.round, step.digest, step.seed)
-        return [numbers, step.payload, step.buffers, step.next_plan, self.line, self.memo]
+        return [
+            numbers,
+            step.payload,
+            step.buffers,
+            step.next_plan,
+            self.line,
+            self.memo,
+            *filter(None, [step.unchanged]),
+        ]
 
     @classmethod
     def from_fields(cls, fields: list[bytes]) -> Self:
-        numbers, payload, buffers, next_plan, line, memo = fields
+        numbers, payload, buffers, next_plan, line, memo, *unchanged = fields
         round_number, digest, seed = _NUMBERS.unpack(numbers)
-        return cls(Step(round_number, seed, payload, buffers, next_plan, digest), line, memo)
+        return cls(Step(round_number, seed, payload, buffers, next_plan, digest, *unchanged), line, memo)
 
 
 def pack_record(fields: Sequence[bytes]) -> list[bytes]:

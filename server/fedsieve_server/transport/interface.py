@@ -30,8 +30,8 @@ class ModelLog(Protocol):
     def steps_since(self, round_number: int, digest: int) -> Sequence[Step] | None:
         """The steps that a replica lacks, or None if it needs a snapshot."""
 
-    def snapshot(self) -> AbstractAsyncContextManager[tuple[ModelVersion, Iterable[bytes]]]:
-        """The latest model in chunks, which stay readable while later rounds are committed."""
+    def snapshot(self) -> AbstractAsyncContextManager[tuple[ModelVersion, Iterable[bytes], int]]:
+        """The latest model in chunks, which stay readable while later rounds are committed, and its size."""
 
 
 @dataclass(frozen=True)

@@ -167,8 +167,8 @@ class Session:
         """Sends the missing steps, or a snapshot. Rounds go on meanwhile, so the next job may have to fetch more."""
         steps = self._model.steps_since(*held)
         if steps is None:
-            async with self._downloads, self._model.snapshot() as (version, chunks):
-                await self._send(snapshot_message(version, chunks, self._model.snapshot_size))
+            async with self._downloads, self._model.snapshot() as (version, chunks, size):
+                await self._send(snapshot_message(version, chunks, size))
             return version.round, version.digest
         for step in steps:
             await self._send(step_message(step))

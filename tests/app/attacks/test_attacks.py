@@ -16,7 +16,7 @@ from fedsieve_common.errors import TaskError
 from fedsieve_common.messages import Job, Update
 from fedsieve_common.registry import ATTACKS
 from fedsieve_common.seeds import job_seed
-from fedsieve_common.task import Site, Task
+from fedsieve_common.task import Task
 from fedsieve_server.detection.evidence import examine
 from fedsieve_server.detection.geometry import Halves
 from fedsieve_server.detection.history import History
@@ -46,12 +46,12 @@ def job_of(index, round_number=ROUND, parts=2):
 
 
 def answer(trainer, index, local_update=Trainer.train, workers=WORKERS, **job):
-    return fit(trainer, job_of(index, **job), trainer.load_site(Site(index, workers)), local_update)[0]
+    return fit(trainer, job_of(index, **job), trainer.load_site(index), local_update)[0]
 
 
 def deltas(local_update, index=BYZANTINE[0], trainer=None, **job):
     trainer = trainer or make_trainer()
-    return local_update(trainer, job_of(index, **job), trainer.load_site(Site(index, WORKERS)))
+    return local_update(trainer, job_of(index, **job), trainer.load_site(index))
 
 
 def staged(kind, **options):

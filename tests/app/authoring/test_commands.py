@@ -87,6 +87,17 @@ def test_a_site_checks_its_own_data_with_only_the_task_file(fedsieve, project, t
         ("train=lambda model, batches: None", "WARNING +that step changed no weight"),
         ("loss=lambda model, batch: model[0](batch[0]).mean()", "WARNING +2.weight, 2.bias got no gradient"),
         ("test_data=None", "WARNING +the task has no test_data"),
+        (
+            "data=lambda site: blobs(0, 50 + 100 * site.index)",
+            'WARNING +sites hold from 50 to 250.*weighting = "samples"',
+        ),
+        ("train=lambda model, batches: torch.manual_seed(batches.round)", "WARNING +training calls torch.manual_seed"),
+        ("train=lambda model, batches: 'done'", r"WARNING +what train\(\) returns is not used"),
+        ("train=lambda model, batches: 0", "never read its batches.*for batch in batches"),
+        ("train=lambda model, batches: 0, schedule=lambda *_: 0.5", "lr=batches.lr"),
+        ("train=lambda model, batches: 0, optimizer=torch.optim.SGD", "add `optimizer = batches.optimizer`"),
+        ("train=lambda model, batches: setattr(model[0], 'in_features', 3)", "Local +training changes 0.in_features"),
+        ("local=['2']", "WARNING +.*validation_data"),
         ("validation_data=lambda site: blobs(7)", "Held out +before training, accuracy"),
         ("model=lambda: (torch.seed(), mlp())[1]", "Download +5.4 kB"),
     ],
@@ -99,7 +110,6 @@ def test_check_points_out(fedsieve, project, hooks, finding):
     ("hooks", "message"),
     [
         ("data=lambda site: []", "no samples"),
-        ("data=lambda site: blobs(0, 3)", "only 3 of the 4"),
         ("data=lambda site: (torch.full((9, 16), torch.nan), torch.zeros(9).long())", "Look for NaN in the data"),
         ("model=lambda: nn.Linear(16, 1)", "two classes or more"),
         ("model=lambda: mlp().requires_grad_(False)", "nothing to train"),
@@ -109,7 +119,7 @@ def test_check_points_out(fedsieve, project, hooks, finding):
         (
             "model=lambda: mlp().insert(0, nn.Linear(16, 16).requires_grad_(False)), "
             "train=lambda model, batches: model[0].bias.add_(1)",
-            "changed a frozen parameter",
+            "left frozen.*shared=",
         ),
     ],
 )

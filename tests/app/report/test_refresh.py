@@ -45,7 +45,7 @@ def test_it_follows_a_run_through_a_torn_line_and_an_amended_one(tmp_path, monke
             file.truncate()
     write_report([folder], tmp_path / "rebuilt.html")
     assert shown(folder.report) == shown(tmp_path / "rebuilt.html")
-    assert shown(folder.report)["metrics"] == {"accuracy": 0.25}
+    assert shown(folder.report)["metrics"]["accuracy"] == 0.25
 
 
 def test_it_rests_in_proportion_to_its_work(tmp_path):

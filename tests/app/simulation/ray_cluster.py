@@ -13,7 +13,8 @@ import psutil
 
 import fedsieve
 
-SETTINGS = {"rounds": 12, "workers": 6, "per_round": 4, "training": {"steps": 2}, "progress": False}
+# With momentum, every site has state that must follow it from host to host.
+SETTINGS = {"rounds": 12, "workers": 6, "per_round": 4, "training": {"steps": 2, "momentum": 0.9}, "progress": False}
 
 NEIGHBOUR = """
 from torch import nn
@@ -41,7 +42,7 @@ def schedule(round, rounds):
             time.sleep(300)
     return 1
 
-task = fedsieve.Task(make_model, data, lambda: data(fedsieve.Site(99, 100)), schedule=schedule)
+task = fedsieve.Task(make_model, data, lambda: data(fedsieve.Site(99, 100)), schedule=schedule, local=["3.bias"])
 """
 
 

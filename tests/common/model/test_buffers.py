@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fedsieve_common.errors import PayloadError
-from fedsieve_common.model.buffers import BufferChange, BufferCodec, median_change
+from fedsieve_common.model.buffers import BufferChange, BufferCodec
 from fedsieve_common.model.layout import Entry, Layout
 
 LAYOUT = Layout(
@@ -31,7 +31,7 @@ def some_change(seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_change_is_rounded_towards_zero_and_constant_tensors_are_not_sent(seed):
-    codec, change = BufferCodec(LAYOUT, exact=False), some_change(seed)
+    codec, change = BufferCodec(LAYOUT.buffers, exact=False), some_change(seed)
     payload = codec.encode(change)
     decoded = codec.decode(payload)
     assert len(payload) <= 92
@@ -44,7 +44,7 @@ def test_a_change_is_rounded_towards_zero_and_constant_tensors_are_not_sent(seed
 
 
 def test_exact_changes_are_float32():
-    codec, change = BufferCodec(LAYOUT, exact=True), some_change(0)
+    codec, change = BufferCodec(LAYOUT.buffers, exact=True), some_change(0)
     assert np.array_equal(codec.decode(codec.encode(change)).buffers, change.buffers.astype(np.float32))
 
 
@@ -53,12 +53,12 @@ def test_a_runaway_buffer_is_not_sent(value):
     change = some_change(0)
     change.buffers[3] = value
     with pytest.raises(PayloadError):
-        BufferCodec(LAYOUT, exact=False).encode(change)
+        BufferCodec(LAYOUT.buffers, exact=False).encode(change)
 
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_mutated_bytes_are_refused_or_finite(exact):
-    codec, generator, accepted = BufferCodec(LAYOUT, exact), random.Random(0), 0
+    codec, generator, accepted = BufferCodec(LAYOUT.buffers, exact), random.Random(0), 0
     for _ in range(3000):
         payload = bytearray(codec.encode(some_change(1)))
         payload[generator.randrange(generator.choice((5, len(payload))))] = generator.randrange(256)
@@ -67,9 +67,3 @@ def test_mutated_bytes_are_refused_or_finite(exact):
             assert np.isfinite(change.buffers.astype(np.float32)).all()
             accepted += 1
     assert 0 < accepted < 3000
-
-
-def test_a_minority_cannot_move_the_median():
-    honest = [BufferChange(np.array([value]), np.array([20])) for value in (0.9, 1.0, 1.1)]
-    median = median_change([*honest, *[BufferChange(np.array([1e15]), np.array([-(2**60)]))] * 2])
-    assert (median.buffers[0], median.counters[0]) == (1.1, 20)

@@ -6,11 +6,9 @@ import torch
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
-    IterableDataset,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
-    WeightedRandomSampler,
     default_collate,
 )
 
@@ -65,24 +63,14 @@ def test_a_loader_s_sampler_says_which_samples_are_the_site_s(sampler):
     assert batches(loader, [range(5)]) == [[1, 5, 9, 13, 17]]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield 1
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         (None, "a NoneType"),
         ([], "no samples"),
-        (Stream(), "Dataset with a length"),
-        (DataLoader(Stream()), "Dataset with a length"),
         ({"x": [1], "y": [2]}, "a dict"),
         ((np.eye(3), np.arange(4)), "different lengths"),
         ((NUMBERS, NUMBERS), "several datasets"),
-        (DataLoader(NUMBERS, sampler=WeightedRandomSampler([1] * 20, 5)), "in its own way"),
-        (DataLoader(NUMBERS, batch_sampler=[[0, 1]]), "in its own way"),
-        (DataLoader(NUMBERS, batch_size=None), "in its own way"),
     ],
 )
 def test_what_is_not_a_dataset_is_refused(source, message):

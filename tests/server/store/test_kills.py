@@ -17,7 +17,8 @@ KILLS = 50
 def test_fifty_kills_at_random_instants_lose_and_repeat_nothing(shell):
     generator = random.Random(1)
     shell.configure(rounds=10**6, workers=4, extra='server.optimizer = "momentum"')
-    workers = [shell.join(shell.invite(f"worker-{site}")) for site in range(4)]
+    names = [f"worker-{site}" for site in range(4)]
+    workers = [shell.join(shell.invite(name), "--state", shell.folder / name) for name in names]
     seen = []
     for _ in range(KILLS):
         coordinator = shell.start("serve")
@@ -34,7 +35,10 @@ def test_fifty_kills_at_random_instants_lose_and_repeat_nothing(shell):
     shell.start("serve", rounds).succeeds()
     for worker in workers:
         worker.succeeds()
-    shell.start("simulate", rounds, out=shell.folder / "calm").succeeds()
+    # These sites keep only their secrets, so their folders can serve the undisturbed run too.
+    for name in names:
+        shell.join(shell.invite(name, out=shell.folder / "calm"), "--state", shell.folder / name)
+    shell.start("serve", rounds, out=shell.folder / "calm").succeeds()
 
     records = history(shell.out)
     assert records[: len(seen)] == seen

@@ -50,8 +50,8 @@ def test_frozen_tensors_that_another_torch_drew_are_kept_through_every_resume(tm
         assert torch.equal(result.model[0].weight, original)
 
 
-def test_frozen_tensors_that_cannot_be_had_name_torch_as_the_cause(tmp_path):
+def test_frozen_tensors_that_cannot_be_had_name_the_cause(tmp_path):
     out = (RELEASED / "format-1-frozen").copy(tmp_path / "out")
     (out / "model.safetensors").unlink()
-    with pytest.raises(ConfigError, match=r"frozen tensors hold other values, which torch .* may be the cause of"):
+    with pytest.raises(ConfigError, match=r"frozen tensors hold other values, and the folder has no copy"):
         fedsieve.simulate(frozen_task(2), out=out, rounds=6, progress=False, **SETTINGS)

@@ -14,7 +14,7 @@ def make_model() -> nn.Module:
 
 
 def load_site(site: fedsieve.Site) -> TensorDataset:
-    """One site's training data: any Dataset with a length.
+    """One site's training data: a Dataset, a DataLoader or a stream.
 
     `site.index` counts from 0 to `site.count - 1`. `site.path` is that worker's `--data`, or `data.path` in the config.
     """
