@@ -168,7 +168,7 @@ class Trainer:
         seed = site_seed(secret, self.settings.seed, "data", site.index)
         seed_generators(seed)
         with user_code(f"{hook}(site)"):
-            return Samples(getattr(self.task, hook)(site), self.task.collate, f"{hook}(site)", seed // 2)
+            return Samples.load(partial(getattr(self.task, hook), site), self.task.collate, f"{hook}(site)", seed // 2)
 
     def _seeds(self, job: Job, state: SiteState) -> Callable[..., int]:
         """The seeds of one job, by label.

@@ -19,6 +19,17 @@ def vector(model):
     return torch.cat([each.detach().float().flatten() for each in model.parameters()])
 
 
+def test_generators_serve_as_streams_and_a_resumed_run_reads_on_from_the_same_place(tmp_path):
+    def records(seed):
+        yield from blobs(seed, 350)
+
+    task = fedsieve.Task(mlp, lambda site: records(site.index), test_data=lambda: records(1000))
+    simulate(task, rounds=2, out=tmp_path)
+    resumed = simulate(task, out=tmp_path)
+    assert resumed.metrics["accuracy"] > 0.9
+    assert same_weights(resumed.model, simulate(task).model)
+
+
 def test_params_reach_the_model_the_data_and_the_loop_and_what_train_returns_is_recorded():
     task = fedsieve.Task(
         model=lambda params: mlp(params["hidden"]),

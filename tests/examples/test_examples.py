@@ -122,8 +122,8 @@ def test_peft_trains_an_adapter_and_neither_sends_nor_stores_the_encoder(prepare
             kind.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     except OSError as error:
         pytest.skip(f"sentence-transformers/all-MiniLM-L6-v2 cannot be fetched: {error}")
-    result = simulate(prepare("peft"), rounds=2, out=(out := tmp_path / "out"))
-    assert result.metrics["accuracy"] > 0.5  # guessing the commonest package gives less than 0.45
+    result = simulate(prepare("peft"), rounds=4, workers=1, out=(out := tmp_path / "out"))
+    assert result.metrics["accuracy"] > 0.55  # of four packages
     assert result.summary["bytes"]["model_down"] == 0
     assert (out / "model.safetensors").stat().st_size < 400_000
     assert sum(file.stat().st_size for file in out.rglob("*") if "sites" not in file.parts) < 2_000_000

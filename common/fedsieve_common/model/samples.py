@@ -2,7 +2,7 @@
 
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
@@ -83,6 +83,12 @@ class Samples:
         self.dataset: Any = _as_dataset([] if source is None and optional else source, origin)
         if not (optional or self.is_stream or len(self.dataset)):
             raise TaskError(f"{origin} returned no samples")
+
+    @classmethod
+    def load(cls, hook: Callable[[], Any], collate: Collate | None, origin: str, seed: int = 0) -> Self:
+        """Calls a data function. One that is a generator is a stream, and is called again for each pass."""
+        source = hook()
+        return cls(_Stream(hook) if isinstance(source, Iterator) else source, collate, origin, seed)
 
     @property
     def is_stream(self) -> bool:
@@ -212,7 +218,7 @@ class Samples:
         kind = type(loader)
         if kind.__iter__ is not DataLoader.__iter__ or kind._get_iterator is not DataLoader._get_iterator:
             self.ready_made, self.collate = True, partial(_only_item, _as_it_is)
-            return _BatchesOf(loader)
+            return _Stream(lambda: loader)
         self.loading = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
         if loader.num_workers and not loader.multiprocessing_context and sys.platform == "linux":
             # Python's default, the fork server, would pickle the dataset, and import torch again, for every half.
@@ -267,14 +273,14 @@ def on_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-class _BatchesOf(IterableDataset[Any]):
-    """The batches of a subclass of DataLoader that makes them in its own way."""
+class _Stream(IterableDataset[Any]):
+    """The items of a generator, or the batches of a subclass of DataLoader that makes them in its own way."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader = loader
+    def __init__(self, start: Callable[[], Iterable[Any]]) -> None:
+        self._start = start
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader)
+        return iter(self._start())
 
 
 @dataclass(frozen=True)

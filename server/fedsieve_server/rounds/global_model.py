@@ -117,7 +117,7 @@ def load_samples(task: Task, config: Config, binding: Binding) -> tuple[TrustedS
     test, count = None, config.detection.reference_samples
     if task.test_data and not task.evaluate:
         with user_code("test_data()"):
-            test = Samples(task.test_data(), task.collate, "test_data()").for_testing()
+            test = Samples.load(task.test_data, task.collate, "test_data()").for_testing()
     if not (count and make_rule(config.detection).hears(config.cohort_size)):
         return None, test
     if task.local:
@@ -125,7 +125,7 @@ def load_samples(task: Task, config: Config, binding: Binding) -> tuple[TrustedS
         return None, test
     if task.reference_data:
         with user_code("reference_data()"):
-            samples = Samples(task.reference_data(), task.collate, "reference_data()").for_testing()
+            samples = Samples.load(task.reference_data, task.collate, "reference_data()").for_testing()
         if samples.ready_made or samples.batch_sampler:
             raise TaskError("reference_data() returned ready-made batches; a hearing groups the samples itself")
         if len(samples) < FEWEST_SAMPLES:
