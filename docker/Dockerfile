@@ -42,7 +42,7 @@ RUN pip install --no-index --no-deps --no-cache-dir /opt/fedsieve/dist/*.whl \
  && useradd --uid 10001 --home-dir /tmp --no-create-home fedsieve \
  && install -d -o fedsieve -g fedsieve /runs /invite /state $(seq -f /invites/worker-%g 256)
 USER 10001
-ENV HOME=/tmp XDG_STATE_HOME=/state
+ENV HOME=/tmp
 WORKDIR /runs
 ENTRYPOINT ["sh", "/opt/fedsieve/entrypoint.sh"]
 CMD ["fedsieve", "--help"]

@@ -32,6 +32,7 @@ x-worker: &worker
     ATTACKERS: ${ATTACKERS:-}
     ATTACK: ${ATTACK:-label-flip}
     PATIENCE: ${PATIENCE:-}
+    XDG_STATE_HOME: /state
   healthcheck:
     # An established connection (01) to port 7433 (1D09).
     test: [CMD, grep, -qs, ":1D09 01 ", /proc/net/tcp, /proc/net/tcp6]

@@ -65,6 +65,7 @@ def look_around(stack, seen):
     seen.check_when_cut_off = docker("exec", stack.worker(CUT_OFF), "sh", "-c", '"$@"; echo $?', "-", *check)
     seen.invites = {number: docker("exec", name, "sh", "-c", READ_INVITES) for number, name in connected.items()}
     seen.sockets = docker("exec", stack.coordinator, "cat", "/proc/net/tcp", "/proc/net/tcp6")
+    seen.state = docker("exec", stack.worker(4), "find", "/state", "-name", "secret")
     seen.status = docker("exec", stack.worker(4), "cat", "/proc/self/status")
 
 
@@ -113,6 +114,10 @@ def test_each_worker_can_read_its_own_credential_and_no_other(run):
     for number in EVERYONE:
         mounts = {mount["Name"]: mount["RW"] for mount in run.ended[run.stack.worker(number)]["Mounts"]}
         assert mounts == {f"{run.stack.name}_invite-{number}": False, f"{run.stack.name}_state-{number}": True}
+
+
+def test_a_worker_keeps_its_secret_in_its_volume(run):
+    assert len(run.state.splitlines()) == 1
 
 
 def test_the_coordinator_offers_the_network_nothing_but_grpc(run):
