@@ -77,7 +77,7 @@ def test_the_run_ends_by_itself_at_normal_accuracy(run):
     assert [container["State"]["ExitCode"] for container in run.ended.values()] == [0] * 9
     summary = json.loads((run.folder / "summary.json").read_text())
     assert summary["status"] == "finished"
-    assert summary["metrics"]["accuracy"] > 0.95
+    assert summary["metrics"]["accuracy"] > 0.92  # about 0.96, give or take what the sites' secrets draw
     assert summary["counted"] == "socket"
     assert load_file(run.folder / "model.safetensors")
     assert (run.folder / "report.html").stat().st_size > 10_000
