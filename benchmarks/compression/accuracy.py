@@ -4,8 +4,9 @@ import os
 from statistics import fmean
 from typing import Any
 
-from benchmarks.compression.runs import FEDAVG, UNSCREENED, Run, train
+from benchmarks.compression.runs import Run, train
 from benchmarks.rig.tables import publish
+from benchmarks.rig.yardstick import FEDAVG, UNSCREENED
 
 SEEDS = (11, 12, 13)
 LSTM: dict[str, Any] = {"task": "text", "workers": 6, "rounds": 50}

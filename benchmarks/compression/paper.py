@@ -7,8 +7,9 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks.compression.runs import FEDAVG, UNSCREENED, Run, train
+from benchmarks.compression.runs import Run, train
 from benchmarks.rig.tables import IMAGES, publish, show
+from benchmarks.rig.yardstick import FEDAVG, UNSCREENED
 
 BASE: dict[str, Any] = {"task": "fashion-mnist", "workers": 10, "rounds": 40, "evaluate_every": 2, "seed": 11}
 THINNINGS = (4, 16, 64)

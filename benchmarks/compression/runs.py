@@ -11,9 +11,6 @@ from fedsieve.tasks.loading import find_task
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import RunError
 
-UNSCREENED = {"method": "none"}
-FEDAVG = {"compression": {"scheme": "none"}, "detection": UNSCREENED}
-
 
 @dataclass(frozen=True)
 class Run:

@@ -10,7 +10,7 @@ import fedsieve
 from benchmarks.detection.estimates import estimate, seeds
 from benchmarks.rig import tables
 from benchmarks.rig.trials import remembered
-from benchmarks.rig.yardstick import as_yardstick
+from benchmarks.rig.yardstick import FEDAVG, as_yardstick
 from fedsieve.run_spec import RunSpec
 from fedsieve_common.config.loading import load_config
 
@@ -25,7 +25,7 @@ CASES: dict[str, dict[str, Any]] = {
     "The same, weighted by size": {"training": {"epochs": 1}, "weighting": "samples"},
 }
 KINDS: dict[str, dict[str, Any]] = {
-    "plain": {"compression": {"scheme": "none"}, "detection": {"method": "none"}},
+    "plain": FEDAVG,
     "calm": {},
     "attacked": {"attack": {"kind": "label-flip", "workers": 2}},
 }

@@ -5,14 +5,13 @@ from statistics import fmean
 
 import fedsieve
 from benchmarks.rig.tables import megabytes, publish, times
-from benchmarks.rig.yardstick import as_yardstick
+from benchmarks.rig.yardstick import FEDAVG, as_yardstick
 from fedsieve.attacks.staging import byzantine_sites
 from fedsieve.tasks.fashion_mnist import build_mlp
 from fedsieve_common.config.schema import Attack, Config
 
 WORKERS, ATTACKERS, ROUNDS, SEED = 20, 4, 100, 2027
 COMMON = {"rounds": ROUNDS, "seed": SEED, "evaluate_every": ROUNDS, "progress": False}
-PLAIN = {"compression": {"scheme": "none"}, "detection": {"method": "none"}}
 
 
 def honest_alone() -> fedsieve.Result:
@@ -21,7 +20,7 @@ def honest_alone() -> fedsieve.Result:
     honest = [site for site in range(WORKERS) if site not in attackers]
     task = build_mlp(Config(task="any", rounds=ROUNDS, workers=WORKERS, seed=SEED).for_workers(), None)
     alone = replace(task, data=lambda site: task.data(fedsieve.Site(honest[site.index], WORKERS)))
-    return fedsieve.simulate(as_yardstick(alone, SEED), workers=len(honest), processes=1, **COMMON, **PLAIN)
+    return fedsieve.simulate(as_yardstick(alone, SEED), workers=len(honest), processes=1, **COMMON, **FEDAVG)
 
 
 def federate(**settings: object) -> fedsieve.Result:

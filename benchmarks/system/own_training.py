@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from benchmarks.detection.estimates import estimate, seeds
 from benchmarks.rig import tables
 from benchmarks.rig.trials import remembered
 from benchmarks.rig.watching import ROOT
-from benchmarks.rig.yardstick import as_yardstick
+from benchmarks.rig.yardstick import FEDAVG, as_yardstick
 from fedsieve.run_spec import RunSpec
 from fedsieve_client.site_state import SiteFolder
 from fedsieve_client.training import Trainer, fit_from_store
@@ -30,7 +29,6 @@ from fedsieve_common.messages import Job
 from fedsieve_common.task import Site, Task
 
 EXAMPLES = {"opacus": 5, "lightning": 5, "peft": 3}  # with the number of seeds
-PLAIN = {"compression": {"scheme": "none"}, "detection": {"method": "none"}}
 QUIET: dict[str, Any] = {"processes": 1, "progress": False}
 
 
@@ -41,7 +39,7 @@ def example(name: str, **settings: Any) -> tuple[Task, Config]:
 
 def example_trial(name: str, seed: int, is_plain: bool) -> dict[str, float]:
     task = as_yardstick(example(name)[0], seed) if is_plain else example(name)[0]
-    settings = QUIET | (PLAIN if is_plain else {})
+    settings = QUIET | (FEDAVG if is_plain else {})
     result = fedsieve.simulate(ROOT / "examples" / name / "fedsieve.toml", task=task, seed=seed, **settings)
     return {"accuracy": 100 * result.metrics["accuracy"], "named": len(result.summary["persistently_flagged"])}
 
@@ -125,14 +123,14 @@ def costs_of(task: Task, config: Config, loading: Callable[[Any], dict[str, Any]
         torch.optim.AdamW(trainable, training.lr, fused=True) if adam else torch.optim.SGD(trainable, training.lr)
     )
     loader.site = site
-    user = SimpleNamespace(model=model)
 
     def own(_: int) -> None:
+        nonlocal model
         assert task.train
-        if hasattr(user.model, "autograd_grad_sample_hooks"):  # Opacus cannot wrap a module twice
-            user.model = task.model()
-            loader.optimizer = torch.optim.SGD(user.model.parameters(), training.lr)
-        task.train(user.model.train(), loader)  # type: ignore[arg-type]
+        if hasattr(model, "autograd_grad_sample_hooks"):  # Opacus cannot wrap a module twice
+            model = task.model()
+            loader.optimizer = torch.optim.SGD(model.parameters(), training.lr)
+        task.train(model.train(), loader)  # type: ignore[arg-type]
 
     def federated(parts: int) -> Callable[[int], object]:
         store = SiteFolder(scratch / str(parts))

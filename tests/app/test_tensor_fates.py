@@ -10,6 +10,7 @@ from torch import nn
 
 import fedsieve
 from fedsieve import FedsieveError
+from fedsieve_common.model.user_code import build_model
 from tests.support import toy
 from tests.support.own_model import same_weights, simulate
 from tests.support.toy import blobs, mlp
@@ -212,7 +213,5 @@ def test_a_random_frozen_layer_resumes_where_the_cpu_draws_it_otherwise(tmp_path
 
 
 def test_a_model_that_placed_itself_is_not_moved():
-    from fedsieve_common.model.user_code import build_model
-
     task = replace(toy.task, model=lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta")))
     assert [layer.weight.device.type for layer in build_model(task, 0, "cpu")] == ["cpu", "meta"]
