@@ -5,6 +5,7 @@ from fedsieve_common.codecs.dense import DenseDownlink, DenseUplink
 from fedsieve_common.codecs.interface import (
     Aggregate,
     Codec,
+    Distortion,
     Downlink,
     FixedRate,
     Rate,
@@ -27,6 +28,7 @@ __all__ = [
     "Delta",
     "DenseDownlink",
     "DenseUplink",
+    "Distortion",
     "Downlink",
     "FixedRate",
     "HonestUpdates",

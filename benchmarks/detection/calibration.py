@@ -63,12 +63,13 @@ def sweep(seed: int) -> dict[str, list[float]]:
     screeners = {level: [Screener(Detection(fdr=level, tolerance=0)) for _ in range(2)] for level in LEVELS}
     outcomes: dict[str, list[tuple[float, ...]]] = {str(level): [] for level in LEVELS}
     for _ in range(ROUNDS):
-        honest = np.array([federation.upload(index, parts=2) for index in range(WORKERS)])
+        parts = screeners[LEVELS[0]][0].parts(WORKERS)
+        honest = np.array([federation.upload(index, parts) for index in range(WORKERS)])
         attacked = staging.replace_in(honest)
         for level, (clean, staged) in screeners.items():
             faint = errors(staged.screen(attacked), staging.byzantine)
             outcomes[str(level)].append((errors(clean.screen(honest), ())[0], *faint[:2]))
-        federation.advance(honest.mean(axis=(0, 1)), honest)
+        federation.advance(honest)
     return {level: np.mean(rounds[WARM_UP:], axis=0).tolist() for level, rounds in outcomes.items()}
 
 

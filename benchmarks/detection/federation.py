@@ -10,14 +10,17 @@ from fedsieve_client.site_state import SiteState
 from fedsieve_client.training import LocalUpdate, Trainer
 from fedsieve_common.arrays import Floats
 from fedsieve_common.codecs.interface import Aggregate, RoundKey
+from fedsieve_common.codecs.transforms import Space
 from fedsieve_common.config.schema import Config, Detection
 from fedsieve_common.messages import Job, Step
 from fedsieve_common.model.batches import BatchTransform
 from fedsieve_common.model.binding import Delta
-from fedsieve_common.seeds import derive_seed, job_seed
+from fedsieve_common.seeds import job_seed, round_seed
 from fedsieve_common.task import Task
 from fedsieve_server.detection.interface import Cohort, Reference, Screening, make_rule
-from fedsieve_server.rounds.global_model import RoundReference, load_samples
+from fedsieve_server.rounds.global_model import NoiseMeter, RoundReference, load_samples
+from fedsieve_server.rounds.rate_control import RateControl, step_energy
+from fedsieve_server.store.history import RateRecord
 
 
 class _RememberingTrainer(Trainer):
@@ -41,24 +44,30 @@ def _copies(deltas: Iterable[Delta]) -> Iterator[Delta]:
 
 
 class Federation:
-    """For models without buffers. The seeds are those of `fedsieve simulate`."""
+    """For models without buffers. It has the seeds of `fedsieve simulate`, but no retries and no unchanged weights."""
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config = config
         self.trainer = _RememberingTrainer(task, config.for_workers())
         self.trainer.forget()
         self.site = cache(lambda index: self.trainer.load_site(index))
-        self._trusted_samples, _ = load_samples(task, config, self.trainer.binding)
+        trainer, (trusted, test) = self.trainer, load_samples(task, config, self.trainer.binding)
+        self._trusted_samples = trusted
+        self._meter = NoiseMeter(
+            task, trainer.binding, trusted.samples if trusted else test, config.training.batch_size
+        )
+        self._control = RateControl(trainer.codec.rate, trainer.layout.shapes, trainer.replica.weights, config.training)
+        self._rate: RateRecord | None = None
 
     @property
     def round(self) -> int:
         return self.trainer.replica.round + 1
 
     def _key(self) -> RoundKey:
-        return RoundKey(derive_seed(self.config.seed, "round", self.round), self.trainer.replica.plan)
+        return RoundKey(round_seed(self.config.seed, self.round), self.trainer.replica.plan)
 
     def reference(self) -> Reference | None:
-        return RoundReference(self._trusted_samples, self._key()) if self._trusted_samples else None
+        return RoundReference(self._trusted_samples, self._key(), Space()) if self._trusted_samples else None
 
     def job(self, index: int, parts: int) -> Job:
         return Job(self.round, self._key(), job_seed(self.config.seed, self.round, index), parts)
@@ -72,10 +81,20 @@ class Federation:
             [codec.uplink.decode(codec.uplink.encode(d.weights, key), key) for d, key in zip(deltas, keys, strict=True)]
         )
 
-    def advance(self, aggregate: Floats, accepted: Sequence[Floats] | Floats) -> None:
-        key, codec = self._key(), self.trainer.codec
-        payload = codec.downlink.encode(Aggregate(aggregate), key)
-        self.trainer.replica.apply(Step(self.round, key.seed, payload, b"", codec.rate.next_plan(accepted, key, 1.0)))
+    def advance(self, updates: Floats, screening: Screening | None = None) -> None:
+        """Applies the aggregate of `screening`, or else the mean of `updates`, and steers the rate."""
+        key, codec, replica, count = self._key(), self.trainer.codec, self.trainer.replica, len(updates)
+        screening = screening or Screening([], updates.mean(axis=(0, 1)), np.full(count, 1 / count))
+        plan = key.plan
+        if distortion := codec.rate.distortion(plan):
+            noise = self._control.trial_noise(self.round, plan, self._rate)
+            cost = self._meter.cost(noise, key) if noise else None
+            energy = step_energy(updates, screening, distortion, gain=1.0)
+            measured = None if cost is None else cost / noise
+            plan, self._rate = self._control.steer(
+                plan, energy, replica.weights, measured, self._rate, distortion.ratio
+            )
+        replica.apply(Step(self.round, key.seed, codec.downlink.encode(Aggregate(screening.aggregate), key), b"", plan))
         self.trainer.forget()
 
 
@@ -86,6 +105,10 @@ class Screener:
         self.rule = make_rule(settings)
         self._trusted = trusted
         self._memos: list[bytes] = []
+
+    def parts(self, workers: int) -> int:
+        """Those of the next round."""
+        return self.rule.parts(workers) if self.rule.splits(list(map(str, range(workers))), self._memos) else 1
 
     def screen(self, updates: Floats, reference: Reference | None = None) -> Screening:
         rows = np.arange(len(updates))

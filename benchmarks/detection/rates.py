@@ -80,11 +80,12 @@ def replay(design: Design, seed: int) -> dict[str, list[float]]:
         for name, count in [("none", 0), *design.attacks]
     }
     for _ in range(design.rounds):
-        honest = np.array([federation.upload(index, parts=2) for index in range(design.workers)])
+        parts = cells["0 none"][1].parts(design.workers)
+        honest = np.array([federation.upload(index, parts) for index in range(design.workers)])
         for staging, screener, outcomes in cells.values():
             screening = screener.screen(staging.replace_in(honest), federation.reference())
             outcomes.append(errors(screening, staging.byzantine))
-        federation.advance(honest.mean(axis=(0, 1)), honest)
+        federation.advance(honest)
     return {
         cell: [float(np.mean(outcomes, axis=0)[0]), *np.mean(outcomes[WARM_UP:], axis=0)[1:].tolist()]
         for cell, (_, _, outcomes) in cells.items()

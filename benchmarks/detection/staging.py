@@ -9,7 +9,6 @@ from fedsieve.attacks.staging import byzantine_sites, stage_attack
 from fedsieve_common.arrays import Bools, Floats
 from fedsieve_common.config.schema import Attack
 from fedsieve_server.detection.interface import Screening
-from fedsieve_server.rounds.round import counted_updates
 
 
 class Staging:
@@ -30,10 +29,10 @@ class Staging:
         return self._federation.upload(index, parts)
 
     def replace_in(self, honest: Floats) -> Floats:
-        """A copy of a round's honest halves, with the attackers' in their place."""
+        """A copy of a round's honest updates, with the attackers' in their place."""
         updates = honest.copy()
         for index in self.byzantine:
-            updates[index] = self.upload(index, parts=2)
+            updates[index] = self.upload(index, parts=honest.shape[1])
         return updates
 
 
@@ -44,9 +43,10 @@ def steer(
     config, screenings = federation.config, []
     present = [index for index in range(config.workers) if not (honest_only and index in staging.byzantine)]
     for _ in range(config.rounds):
-        updates = np.array([staging.upload(index, parts or screener.rule.parts(len(present))) for index in present])
+        own_parts = parts or screener.parts(len(present))
+        updates = np.array([staging.upload(index, own_parts) for index in present])
         screenings.append(screener.screen(updates, federation.reference()))
-        federation.advance(screenings[-1].aggregate, counted_updates(updates, screenings[-1]))
+        federation.advance(updates, screenings[-1])
     return screenings
 
 

@@ -2,8 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -19,8 +21,10 @@ from fedsieve_common.model.objective import is_lightning
 from fedsieve_common.task import Task
 from fedsieve_common.text import name_list
 
-# The optimizers that divide by the gradient's size.
+# The optimizers that divide by the gradient's size, and the power of that size in each part of their state.
 _NORMALISING = {"Adam", "AdamW", "Adamax", "NAdam", "SparseAdam", "RMSprop", "Adagrad"}
+_SIZE_POWERS = {"exp_avg_sq": 2, "max_exp_avg_sq": 2, "square_avg": 2, "sum": 2, "exp_inf": 1}
+_MOMENTA = ("momentum_buffer", "exp_avg")
 _RATES = ("lr", "initial_lr")  # the keys of a parameter group that each round sets anew
 _CONFIGURED = ("optimizer", "lr", "momentum", "weight_decay")
 _USE_A_TRAINER = "give Task(train=...) a function that calls Lightning's own Trainer, as examples/lightning does"
@@ -46,11 +50,14 @@ class SiteOptimizers:
     def __init__(
         self, task: Task, training: Training, binding: Binding, lr: float, parts: int, saved: dict[str, Any]
     ) -> None:
+        """`saved` is what `KeptStates.for_part` gives, and is changed in place."""
         self.scheduler: LRScheduler | None = None
         self.scheduler_interval = "step"  # or "epoch"
         self._task, self._training, self._binding, self._lr, self._parts = task, training, binding, lr, parts
         self._saved = saved
         self._kept: dict[str, Any] = {}
+        self._lengthened: list[Optimizer] = []
+        self.hooks = ExitStack()  # to be closed when the part ends
 
     def stepper(self) -> Stepper:
         """The built-in loop's optimizer."""
@@ -74,6 +81,8 @@ class SiteOptimizers:
         kind = type(thing).__name__
         name = f"{kind} {sum(type(other).__name__ == kind for other in self._kept.values())}"
         self._kept[name] = thing
+        if isinstance(stateful, Optimizer):
+            self._allow_for_halves(stateful)
         if (state := self._saved.get(name)) is None:
             return thing
         if isinstance(stateful, Optimizer):
@@ -89,7 +98,7 @@ class SiteOptimizers:
         return thing
 
     def states(self) -> dict[str, Any]:
-        """What the same half starts from in the site's next round."""
+        """The states at the end of this part, by name."""
         # SGD without momentum has nothing to keep, and then a site needs no file.
         stateful = {
             name: each
@@ -117,18 +126,40 @@ class SiteOptimizers:
             optimizer = torch.optim.SGD(
                 parameters, self._lr, training.momentum, weight_decay=training.weight_decay, foreach=True
             )
-        # Adam and its kin divide by the gradient's noise, which is √2 times larger in half a batch.
-        if any(kind.__name__ in _NORMALISING for kind in type(optimizer).__mro__):
-            scale *= math.sqrt(self._parts)
         for group in getattr(optimizer, "param_groups", ()):
             group.update({key: group[key] * scale for key in _RATES if key in group})
         if self.scheduler and hasattr(self.scheduler, "base_lrs"):
             self.scheduler.base_lrs = [rate * scale for rate in self.scheduler.base_lrs]
         if training.keep_optimizer and hasattr(optimizer, "state_dict"):
             self.keep(optimizer)
+        else:
+            self._allow_for_halves(optimizer)
         if self.scheduler:
             self.keep(self.scheduler)
         return optimizer
+
+    def _allow_for_halves(self, optimizer: Optimizer) -> None:
+        """Lengthens the steps of Adam and its kin, which divide by a noise that is √2 times larger in half a batch.
+
+        The rate is raised only during a step, so that schedulers and stored states know nothing of it.
+        """
+        if self._parts == 1 or not any(kind.__name__ in _NORMALISING for kind in type(optimizer).__mro__):
+            return
+        rates: list[Any] = []
+
+        def lengthen(*_: object) -> None:
+            rates[:] = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] * math.sqrt(self._parts)
+
+        def restore(*_: object) -> None:
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+
+        if not any(optimizer is other for other in self._lengthened):
+            self._lengthened.append(optimizer)
+            self.hooks.enter_context(optimizer.register_step_pre_hook(lengthen))
+            self.hooks.enter_context(optimizer.register_step_post_hook(restore))
 
     def _unpacked(self, built: Any, origin: str) -> Optimizer:
         """The optimizer in any of the forms that Lightning allows. It notes the scheduler, if there is one."""
@@ -160,6 +191,63 @@ class SiteOptimizers:
                 yield from self._leaves(each)
         else:
             yield built
+
+
+@dataclass(frozen=True)
+class KeptStates:
+    """A site's one history of its optimizers and schedulers, through whole rounds and split ones.
+
+    Halves that began with the same momentum would share its noise, which screening would take for a bias. So they
+    begin as far either side of it as they ended in the last split round.
+
+    Attributes:
+        states: By name, as for whole batches.
+        gaps: Half the difference between the halves' momenta, by name, parameter and key.
+    """
+
+    states: dict[str, Any] = field(default_factory=dict)
+    gaps: dict[tuple[str, Any, str], Tensor] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.states)
+
+    def for_part(self, part: int, parts: int) -> dict[str, Any]:
+        if parts == 1:
+            return self.states
+        states = self.states if part == parts - 1 else deepcopy(self.states)
+        for place, (state, key) in _parameter_states(states).items():
+            if key in _SIZE_POWERS:
+                state[key] = state[key] * parts ** (_SIZE_POWERS[key] / 2)
+            elif place in self.gaps and self.gaps[place].shape == state[key].shape:
+                state[key] = state[key] + (1 - 2 * part) * self.gaps[place]
+        return states
+
+    def after(self, ends: Sequence[dict[str, Any]]) -> KeptStates:
+        """From the states at the end of each part. Of two halves it takes the mean, or else the last's."""
+        if len(ends) == 1:
+            return KeptStates(ends[0], self.gaps)
+        gaps, firsts = {}, _parameter_states(ends[0])
+        for place, (state, key) in _parameter_states(ends[1]).items():
+            first, last = firsts.get(place, (state, key))[0][key], state[key]
+            if first.shape != last.shape:
+                continue
+            state[key] = (first + last) / (2 * 2 ** (_SIZE_POWERS.get(key, 0) / 2))
+            if key in _MOMENTA:
+                gaps[place] = (first - last) / 2
+        return KeptStates(ends[1], gaps)
+
+
+def _parameter_states(states: dict[str, Any]) -> dict[tuple[str, Any, str], tuple[dict[str, Any], str]]:
+    """Where each floating-point tensor of the optimizers' states is held."""
+    return {
+        (name, parameter, key): (state, key)
+        for name, whole in states.items()
+        if isinstance(whole, Mapping) and "param_groups" in whole
+        for parameter, state in whole.get("state", {}).items()
+        if isinstance(state, dict)
+        for key, value in state.items()
+        if isinstance(value, Tensor) and value.is_floating_point() and key != "step"
+    }
 
 
 def check_lightning_hooks(model: Any) -> None:

@@ -22,6 +22,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from fedsieve_client.optimizers import KeptStates
 from fedsieve_common.errors import StoreError, TaskError
 from fedsieve_common.files import sync, write_durably
 from fedsieve_common.model.batches import Position
@@ -35,7 +36,7 @@ from fedsieve_common.wire.invite import Invite
 
 log = logging.getLogger("fedsieve.worker")
 
-_MARK, _FORMAT = b"FSVSITE", 1
+_MARK, _FORMAT = b"FSVSITE", 2
 _HEADER = struct.Struct("<7sB8sQ")  # the mark, the format, the tag of the run and site, and the digest of the rest
 _SECRET_BYTES = 32
 
@@ -46,7 +47,7 @@ class SiteMemory:
 
     local: dict[str, Tensor] = field(default_factory=dict)  # the tensors of `Task.local`
     loose: dict[str, Any] = field(default_factory=dict)  # the module's state outside its `state_dict`
-    kept: dict[int, dict[str, Any]] = field(default_factory=dict)  # by half, the states of optimizers and schedulers
+    kept: KeptStates = field(default_factory=KeptStates)
     position: Position = (0, 0)  # in a stream
     own: dict[Any, Any] = field(default_factory=dict)  # the contents of `site.state`
 
@@ -72,7 +73,7 @@ def site_seed(secret: bytes, seed: int, *labels: int | str) -> int:
 
 def encode_memory(memory: SiteMemory, model: nn.Module, site: Site) -> bytes:
     """Two pickles: the local tensors, and the rest. Whatever refers to the model or the site will do so again."""
-    if not (memory.local or memory.loose or any(memory.kept.values()) or any(memory.position) or memory.own):
+    if not (memory.local or memory.loose or memory.kept or any(memory.position) or memory.own):
         return b""
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5)
@@ -180,7 +181,9 @@ class SiteFolder:
             return None
         _, version, tag, digest = _HEADER.unpack(header)
         if version != _FORMAT:
-            raise StoreError(f"{path} has format {version}, and this version reads {_FORMAT}; upgrade fedsieve")
+            raise StoreError(
+                f"{path} has format {version}, and this version reads {_FORMAT}; use the version that wrote it"
+            )
         if tag != self._tag:
             raise StoreError(f"{self.path} holds the state of another run or site; choose another --state")
         return encoded if digest_of([encoded]) == digest else None

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,13 +14,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from fedsieve_client.constraints import confinement, proximal_term
 from fedsieve_client.optimizers import SiteOptimizers, check_lightning_hooks
 from fedsieve_client.site_state import SiteMemory, SiteState, SiteStore, decode_memory, encode_memory, site_seed
-from fedsieve_common.arrays import Bools, Floats, Integers
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import FedsieveError, PayloadError, TaskError
 from fedsieve_common.messages import Failure, Job, Update
@@ -27,9 +26,10 @@ from fedsieve_common.model.batches import Batches, BatchTransform, Part, batch_s
 from fedsieve_common.model.binding import Binding, Delta, raw_bytes
 from fedsieve_common.model.buffers import BufferChange, mean_change
 from fedsieve_common.model.fates import plain_names, shortest_selectors
-from fedsieve_common.model.objective import as_metrics, default_loss, evaluate, is_lightning, training_step
+from fedsieve_common.model.objective import as_metrics, default_loss, evaluate, is_lightning, noise_cost, training_step
 from fedsieve_common.model.replica import digest_of
 from fedsieve_common.model.samples import Samples
+from fedsieve_common.model.unchanged import intersection
 from fedsieve_common.model.user_code import build_model, seed_generators, user_code
 from fedsieve_common.task import Site, Task, with_params
 from fedsieve_common.text import name_list, printable
@@ -58,6 +58,7 @@ class Trainer:
         self._frozen_digests = self._digests_of_frozen()
         self._frozen_check_due = 0.0
         self._has_warned_of_return = False
+        self._can_measure = True
         self._is_lightning = is_lightning(self.model)
         if self._is_lightning and not task.train:
             check_lightning_hooks(self.model)
@@ -88,13 +89,15 @@ class Trainer:
         seed = self._seeds(job, state)
         with self._at_site(state, "Drawing the batches"):
             parts, position = draw_parts(state.samples, training, job, seed("samples"), memory.position)
-        local = []
+        cost = self._noise_cost(job, parts[0], state, seed("noise")) if job.trial_noise else None
+        local, kept = [], []
         for number, part in enumerate(parts):
             binding.load(local=memory.local)
             binding.guard.set_loose_state(memory.loose)
             seed_generators(seed("training", number))
             with self._at_site(state, "Training"):
-                returned = self._train_part(job, number, part, state, transform)
+                returned, states = self._train_part(job, number, part, state, transform)
+                kept.append(states)
                 trained = returned if self._is_model(returned) and returned is not self.model else None
                 trained = self.model if trained is None and binding.guard.is_restructured() else trained
                 loose = binding.take_state(trained) if trained is not None else {}
@@ -102,9 +105,11 @@ class Trainer:
                 local.append(binding.local_tensors())
                 loose |= binding.guard.restore()
             delta.returned = {} if self._is_model(returned) else self._numbers_in(returned)
+            delta.noise_cost = cost
             self.check_frozen(now=job.round == self.settings.rounds)
             if number == len(parts) - 1:
                 memory.local, memory.loose, memory.position = _mean_tensors(local), loose, position
+                memory.kept = memory.kept.after(kept)
             yield delta
 
     def validate(self, job: Job, state: SiteState) -> tuple[dict[str, float], SiteState]:
@@ -187,11 +192,30 @@ class Trainer:
             own_factor = self.task.schedule(job.round, rounds) if self.task.schedule else 1
         return training.lr * training.lr_factor(job.round, rounds) * own_factor
 
-    def _train_part(self, job: Job, number: int, part: Part, state: SiteState, transform: BatchTransform | None) -> Any:
-        """Runs the task's loop or the built-in one, and returns what that did."""
+    def _noise_cost(self, job: Job, part: Part, state: SiteState, seed: int) -> float | None:
+        """What the job's trial noise costs on the part's first batch. None if the site cannot say, or must not."""
+        # Opacus accounts for what training reveals of the site's data, and this figure would be outside its bound.
+        if not self._can_measure or "opacus" in sys.modules:
+            return None
+        self.load_as_at(state)
+        seed_generators(seed)
+        try:
+            with self._at_site(replace(state, memory=replace(state.memory)), "Drawing a batch"):
+                (batch,) = replace(part, rows=part.rows[:1]).batches(self.binding.device)
+                return noise_cost(self.task, self.binding, batch, job.trial_noise, seed % 2**64)
+        except TaskError as error:
+            # A task with a loop of its own need not have a loss. Any other fault shows again in training.
+            log.debug("%s", error)
+            self._can_measure = False
+            return None
+
+    def _train_part(
+        self, job: Job, number: int, part: Part, state: SiteState, transform: BatchTransform | None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Runs the task's loop or the built-in one. Returns what that returned, and the states of its optimizers."""
         training, binding, lr, kept = self.settings.training, self.binding, self._lr(job), state.memory.kept
-        optimizers = SiteOptimizers(self.task, training, binding, lr, job.parts, kept.get(number, {}))
-        with ExitStack() as constraints:
+        optimizers = SiteOptimizers(self.task, training, binding, lr, job.parts, kept.for_part(number, job.parts))
+        with ExitStack() as constraints, optimizers.hooks:
             if training.proximal:
                 constraints.enter_context(proximal_term(binding.parameters, training.proximal))
             if self.codec.restriction:
@@ -204,8 +228,8 @@ class Trainer:
             else:
                 self._take_steps(batches, optimizers)
                 returned = None
-        kept[number], self.last_used = optimizers.states(), batches.used
-        return returned
+        self.last_used = batches.used
+        return returned, optimizers.states()
 
     def _take_steps(self, batches: Batches, optimizers: SiteOptimizers) -> None:
         """The built-in loop: one optimizer step a batch."""
@@ -264,11 +288,11 @@ def fit(
     metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
     if not job.parts:
         return Update(job.round, (), metrics=metrics), state
-    parts, changes, returned, unchanged = [], [], [], np.ones(len(trainer.layout.shapes), np.bool_)
+    parts, changes, returned, unchanged = [], [], [], []
     try:
         for part, delta in enumerate(local_update(trainer, job, state)):
             parts.append(trainer.codec.uplink.encode(delta.weights, job.upload_key(part)))
-            unchanged &= _zero_tensors(delta.weights, trainer.replica.tensor_ends)
+            unchanged.append(trainer.replica.unchanged.find(delta.weights))
             changes.append(BufferChange(delta.buffers, delta.counters, delta.replaced))
             returned.append(delta.returned)
         buffers = trainer.replica.buffer_codec.encode(mean_change(changes)) if trainer.layout.buffers else b""
@@ -279,8 +303,8 @@ def fit(
     with user_code("Counting the samples"):
         samples = len(state.samples) if trainer.settings.sends_size else 0
     means = {name: fmean(each[name] for each in returned if name in each) for name in returned[-1]}
-    bits = np.packbits(unchanged, bitorder="little").tobytes() if unchanged.any() else b""
-    return Update(job.round, tuple(parts), buffers, metrics, bits, samples, means), state
+    bits = trainer.replica.unchanged.encode(intersection(unchanged))
+    return Update(job.round, tuple(parts), buffers, metrics, bits, samples, means, delta.noise_cost), state
 
 
 def fit_from_store(
@@ -303,14 +327,6 @@ def fatal_failure(error: FedsieveError) -> Failure:
     """
     cause = str(error).partition(":")[0] if error.__cause__ else str(error)
     return Failure(printable(cause), fatal=True)
-
-
-def _zero_tensors(weights: Floats, ends: Integers) -> Bools:
-    """Marks the tensors of a flat update that are all zeros. The last value settles it for nearly all."""
-    zero: Bools = weights[ends - 1] == 0
-    for index in np.flatnonzero(zero):
-        zero[index] = not weights[ends[index - 1] if index else 0 : ends[index]].any()
-    return zero
 
 
 def _mean_tensors(halves: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from fedsieve_common.codecs.interface import warm_up
 from fedsieve_common.config.loading import explain
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import FedsieveError, PayloadError, RunError, TaskError
-from fedsieve_common.messages import Failure, ModelVersion
+from fedsieve_common.messages import Failure, Job, ModelVersion
 from fedsieve_common.model.layout import Layout
 from fedsieve_common.model.saving import save_module
 from fedsieve_common.task import Task
@@ -70,18 +70,8 @@ class Worker:
     async def _handle(self, stream: Stream, trainer: Trainer, frame: pb.Frame) -> None:
         replica = trainer.replica
         match frame.WhichOneof("header"):
-            case "job" if self._in_sync and frame.job.round == replica.round + 1:
-                assert self._state
-                reply, self._state = fit_from_store(
-                    trainer, read_job(frame.job, replica.plan), self._state, self.store, self.local_update
-                )
-                await stream.send(answer_message(reply))
-                if isinstance(reply, Failure):
-                    log.warning("Round %d: %s", frame.job.round, reply.cause)
-                else:
-                    log.info("Round %d: sent %s", reply.round, byte_size(reply.size))
             case "step":
-                step = read_step(frame.step, await stream.body(frame))
+                step = read_step(frame.step, await stream.body(frame), trainer.settings.seed)
                 if self._in_sync and step.round == replica.round + 1:
                     replica.apply(step)
                     await self._check_digest(stream, trainer, step.digest)
@@ -102,6 +92,19 @@ class Worker:
             case "mismatch":
                 difference = trainer.layout.first_difference(Layout.from_json(await stream.body(frame)))
                 raise TaskError(f"This worker's model is not the run's: {printable(str(difference))}")
+        if frame.HasField("job"):
+            await self._answer(stream, trainer, read_job(frame, replica.plan, trainer.settings.seed, self.site_index))
+
+    async def _answer(self, stream: Stream, trainer: Trainer, job: Job) -> None:
+        if not (self._in_sync and job.round == trainer.replica.round + 1):
+            return
+        assert self._state
+        reply, self._state = fit_from_store(trainer, job, self._state, self.store, self.local_update)
+        await stream.send(answer_message(reply))
+        if isinstance(reply, Failure):
+            log.warning("Round %d: %s", job.round, reply.cause)
+        else:
+            log.info("Round %d: sent %s", reply.round, byte_size(reply.size))
 
     def _prepare(self, body: bytes) -> Trainer:
         try:

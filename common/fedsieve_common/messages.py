@@ -1,6 +1,6 @@
 """What the coordinator and a worker say to each other, apart from how it travels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +14,8 @@ class Job:
     seed: int
     parts: int
     evaluate: bool = False
+    trial_noise: float = 0.0  # if not 0, the variance of the noise whose cost the site is to measure
+    is_retry: bool = False  # the round is played again, so the key's plan is not the one that the last step announced
 
     def upload_key(self, part: int) -> UploadKey:
         return UploadKey(self.key, self.seed, part, self.parts)
@@ -22,16 +24,17 @@ class Job:
 @dataclass(frozen=True)
 class Update:
     round: int
-    parts: tuple[bytes, ...]
+    parts: Sequence[bytes]
     buffers: bytes = b""
     metrics: Mapping[str, float] = field(default_factory=dict)  # of the round's model, on the site's held-out data
-    unchanged: bytes = b""  # a bit for each trained tensor that training left as it was; empty if there is none
+    unchanged: bytes = b""  # which weights training left as they were; empty if there is none
     samples: int = 0  # the size that the site claims, if it was asked
     returned: Mapping[str, float] = field(default_factory=dict)  # by the task's `train`
+    noise_cost: float | None = None  # of the job's `trial_noise`, as a share of the site's loss
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.parts)) + len(self.buffers)
+        return sum(map(len, self.parts)) + len(self.buffers) + len(self.unchanged)
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,12 @@ class Step:
     buffers: bytes
     next_plan: bytes
     digest: int = 0
-    unchanged: bytes = b""  # as in an update: the tensors that no accepted site changed
+    unchanged: bytes = b""  # as in an update: the weights that no accepted site changed
+    plan: bytes = b""  # if the round was played again: in place of the one that the last step announced
 
     @property
     def size(self) -> int:
-        return len(self.payload) + len(self.buffers)
+        return len(self.payload) + len(self.buffers) + len(self.unchanged)
 
 
 @dataclass(frozen=True)

@@ -9,5 +9,9 @@ def derive_seed(seed: int, *labels: int | str) -> int:
     return int.from_bytes(hashlib.sha256(path.encode()).digest()[:8], "little")
 
 
+def round_seed(seed: int, round_number: int) -> int:
+    return derive_seed(seed, "round", round_number)
+
+
 def job_seed(seed: int, round_number: int, site: int) -> int:
     return derive_seed(seed, "worker", round_number, site)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66\x65\x64sieve_proto/fedsieve.proto\x12\x0b\x66\x65\x64sieve.v1\"\xb8\x03\n\x05\x46rame\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.fedsieve.v1.WelcomeH\x00\x12#\n\x05ready\x18\x02 \x01(\x0b\x32\x12.fedsieve.v1.ReadyH\x00\x12)\n\x08mismatch\x18\x03 \x01(\x0b\x32\x15.fedsieve.v1.MismatchH\x00\x12%\n\x06\x66rozen\x18\x04 \x01(\x0b\x32\x13.fedsieve.v1.FrozenH\x00\x12)\n\x08snapshot\x18\x05 \x01(\x0b\x32\x15.fedsieve.v1.SnapshotH\x00\x12\x1f\n\x03job\x18\x06 \x01(\x0b\x32\x10.fedsieve.v1.JobH\x00\x12%\n\x06update\x18\x07 \x01(\x0b\x32\x13.fedsieve.v1.UpdateH\x00\x12\'\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x14.fedsieve.v1.FailureH\x00\x12!\n\x04step\x18\t \x01(\x0b\x32\x11.fedsieve.v1.StepH\x00\x12%\n\x06\x66inish\x18\n \x01(\x0b\x32\x13.fedsieve.v1.FinishH\x00\x12\x11\n\tremaining\x18\x0e \x01(\x04\x12\x0c\n\x04\x62ody\x18\x0f \x01(\x0c\x42\x08\n\x06header\"\t\n\x07Welcome\"i\n\x05Ready\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\x12\x15\n\rlayout_digest\x18\x03 \x01(\x06\x12\x15\n\rfrozen_digest\x18\x04 \x01(\x06\x12\x13\n\x0bwants_model\x18\x05 \x01(\x08\"\n\n\x08Mismatch\"\x08\n\x06\x46rozen\"7\n\x08Snapshot\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\x12\x0c\n\x04plan\x18\x03 \x01(\x0c\"^\n\x03Job\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\nround_seed\x18\x02 \x01(\x06\x12\x13\n\x0bworker_seed\x18\x03 \x01(\x06\x12\r\n\x05parts\x18\x04 \x01(\r\x12\x10\n\x08\x65valuate\x18\x05 \x01(\x08\"\x98\x02\n\x06Update\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\npart_sizes\x18\x02 \x03(\x04\x12\x31\n\x07metrics\x18\x03 \x03(\x0b\x32 .fedsieve.v1.Update.MetricsEntry\x12\x11\n\tunchanged\x18\x04 \x01(\x0c\x12\x0f\n\x07samples\x18\x05 \x01(\x04\x12\x33\n\x08returned\x18\x06 \x03(\x0b\x32!.fedsieve.v1.Update.ReturnedEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a/\n\rReturnedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\'\n\x07\x46\x61ilure\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\r\n\x05\x66\x61tal\x18\x02 \x01(\x08\"u\n\x04Step\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\nround_seed\x18\x02 \x01(\x06\x12\x14\n\x0c\x62uffers_size\x18\x03 \x01(\x04\x12\x11\n\tnext_plan\x18\x04 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x05 \x01(\x06\x12\x11\n\tunchanged\x18\x06 \x01(\x0c\"\x17\n\x06\x46inish\x12\r\n\x05\x65rror\x18\x01 \x01(\t2E\n\x0b\x43oordinator\x12\x36\n\x08\x46\x65\x64\x65rate\x12\x12.fedsieve.v1.Frame\x1a\x12.fedsieve.v1.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66\x65\x64sieve_proto/fedsieve.proto\x12\x0b\x66\x65\x64sieve.v1\"\xb6\x03\n\x05\x46rame\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.fedsieve.v1.WelcomeH\x00\x12#\n\x05ready\x18\x02 \x01(\x0b\x32\x12.fedsieve.v1.ReadyH\x00\x12)\n\x08mismatch\x18\x03 \x01(\x0b\x32\x15.fedsieve.v1.MismatchH\x00\x12%\n\x06\x66rozen\x18\x04 \x01(\x0b\x32\x13.fedsieve.v1.FrozenH\x00\x12)\n\x08snapshot\x18\x05 \x01(\x0b\x32\x15.fedsieve.v1.SnapshotH\x00\x12%\n\x06update\x18\x07 \x01(\x0b\x32\x13.fedsieve.v1.UpdateH\x00\x12\'\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x14.fedsieve.v1.FailureH\x00\x12!\n\x04step\x18\t \x01(\x0b\x32\x11.fedsieve.v1.StepH\x00\x12%\n\x06\x66inish\x18\n \x01(\x0b\x32\x13.fedsieve.v1.FinishH\x00\x12\x1d\n\x03job\x18\x06 \x01(\x0b\x32\x10.fedsieve.v1.Job\x12\x11\n\tremaining\x18\x0e \x01(\x04\x12\x0c\n\x04\x62ody\x18\x0f \x01(\x0c\x42\x08\n\x06header\"\t\n\x07Welcome\"i\n\x05Ready\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\x12\x15\n\rlayout_digest\x18\x03 \x01(\x06\x12\x15\n\rfrozen_digest\x18\x04 \x01(\x06\x12\x13\n\x0bwants_model\x18\x05 \x01(\x08\"\n\n\x08Mismatch\"\x08\n\x06\x46rozen\"7\n\x08Snapshot\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\x12\x0c\n\x04plan\x18\x03 \x01(\x0c\"d\n\x03Job\x12\r\n\x05round\x18\x01 \x01(\r\x12\r\n\x05parts\x18\x04 \x01(\r\x12\x10\n\x08\x65valuate\x18\x05 \x01(\x08\x12\x13\n\x0btrial_noise\x18\x06 \x01(\x02\x12\x0c\n\x04plan\x18\x07 \x01(\x0cJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04\"\xcb\x02\n\x06Update\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\npart_sizes\x18\x02 \x03(\x04\x12\x31\n\x07metrics\x18\x03 \x03(\x0b\x32 .fedsieve.v1.Update.MetricsEntry\x12\x0f\n\x07samples\x18\x05 \x01(\x04\x12\x33\n\x08returned\x18\x06 \x03(\x0b\x32!.fedsieve.v1.Update.ReturnedEntry\x12\x16\n\x0eunchanged_size\x18\x07 \x01(\x04\x12\x17\n\nnoise_cost\x18\x08 \x01(\x02H\x00\x88\x01\x01\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a/\n\rReturnedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_noise_costJ\x04\x08\x04\x10\x05\"\'\n\x07\x46\x61ilure\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\r\n\x05\x66\x61tal\x18\x02 \x01(\x08\"\x80\x01\n\x04Step\x12\r\n\x05round\x18\x01 \x01(\r\x12\x14\n\x0c\x62uffers_size\x18\x03 \x01(\x04\x12\x11\n\tnext_plan\x18\x04 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x05 \x01(\x06\x12\x16\n\x0eunchanged_size\x18\x07 \x01(\x04\x12\x0c\n\x04plan\x18\x08 \x01(\x0cJ\x04\x08\x02\x10\x03J\x04\x08\x06\x10\x07\"\x17\n\x06\x46inish\x12\r\n\x05\x65rror\x18\x01 \x01(\t2E\n\x0b\x43oordinator\x12\x36\n\x08\x46\x65\x64\x65rate\x12\x12.fedsieve.v1.Frame\x1a\x12.fedsieve.v1.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,31 +36,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATE_RETURNEDENTRY']._loaded_options = None
   _globals['_UPDATE_RETURNEDENTRY']._serialized_options = b'8\001'
   _globals['_FRAME']._serialized_start=47
-  _globals['_FRAME']._serialized_end=487
-  _globals['_WELCOME']._serialized_start=489
-  _globals['_WELCOME']._serialized_end=498
-  _globals['_READY']._serialized_start=500
-  _globals['_READY']._serialized_end=605
-  _globals['_MISMATCH']._serialized_start=607
-  _globals['_MISMATCH']._serialized_end=617
-  _globals['_FROZEN']._serialized_start=619
-  _globals['_FROZEN']._serialized_end=627
-  _globals['_SNAPSHOT']._serialized_start=629
-  _globals['_SNAPSHOT']._serialized_end=684
-  _globals['_JOB']._serialized_start=686
-  _globals['_JOB']._serialized_end=780
-  _globals['_UPDATE']._serialized_start=783
-  _globals['_UPDATE']._serialized_end=1063
-  _globals['_UPDATE_METRICSENTRY']._serialized_start=968
-  _globals['_UPDATE_METRICSENTRY']._serialized_end=1014
-  _globals['_UPDATE_RETURNEDENTRY']._serialized_start=1016
-  _globals['_UPDATE_RETURNEDENTRY']._serialized_end=1063
-  _globals['_FAILURE']._serialized_start=1065
-  _globals['_FAILURE']._serialized_end=1104
-  _globals['_STEP']._serialized_start=1106
-  _globals['_STEP']._serialized_end=1223
-  _globals['_FINISH']._serialized_start=1225
-  _globals['_FINISH']._serialized_end=1248
-  _globals['_COORDINATOR']._serialized_start=1250
-  _globals['_COORDINATOR']._serialized_end=1319
+  _globals['_FRAME']._serialized_end=485
+  _globals['_WELCOME']._serialized_start=487
+  _globals['_WELCOME']._serialized_end=496
+  _globals['_READY']._serialized_start=498
+  _globals['_READY']._serialized_end=603
+  _globals['_MISMATCH']._serialized_start=605
+  _globals['_MISMATCH']._serialized_end=615
+  _globals['_FROZEN']._serialized_start=617
+  _globals['_FROZEN']._serialized_end=625
+  _globals['_SNAPSHOT']._serialized_start=627
+  _globals['_SNAPSHOT']._serialized_end=682
+  _globals['_JOB']._serialized_start=684
+  _globals['_JOB']._serialized_end=784
+  _globals['_UPDATE']._serialized_start=787
+  _globals['_UPDATE']._serialized_end=1118
+  _globals['_UPDATE_METRICSENTRY']._serialized_start=1002
+  _globals['_UPDATE_METRICSENTRY']._serialized_end=1048
+  _globals['_UPDATE_RETURNEDENTRY']._serialized_start=1050
+  _globals['_UPDATE_RETURNEDENTRY']._serialized_end=1097
+  _globals['_FAILURE']._serialized_start=1120
+  _globals['_FAILURE']._serialized_end=1159
+  _globals['_STEP']._serialized_start=1162
+  _globals['_STEP']._serialized_end=1290
+  _globals['_FINISH']._serialized_start=1292
+  _globals['_FINISH']._serialized_end=1315
+  _globals['_COORDINATOR']._serialized_start=1317
+  _globals['_COORDINATOR']._serialized_end=1386
 # @@protoc_insertion_point(module_scope)

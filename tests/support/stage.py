@@ -65,14 +65,15 @@ class ScriptedWorker:
         while not (frame := await self.stream.read()).HasField("finish"):
             body = await self.stream.body(frame)
             if frame.HasField("step"):
-                replica.apply(read_step(frame.step, body))
+                replica.apply(read_step(frame.step, body, self.trainer.settings.seed))
             if frame.HasField("job"):
-                return self.answer(frame.job)
+                return self.answer(frame)
         await self.channel.close()
         return None
 
-    def answer(self, job):
-        return fit(self.trainer, read_job(job, self.trainer.replica.plan), self.state)[0]
+    def answer(self, frame):
+        job = read_job(frame, self.trainer.replica.plan, self.trainer.settings.seed, self.invite.site)
+        return fit(self.trainer, job, self.state)[0]
 
     async def send(self, update):
         await self.stream.send(answer_message(update))

@@ -17,6 +17,7 @@ from fedsieve.display.wording import metrics_text
 from fedsieve.run_spec import RunSpec
 from fedsieve_client.site_state import SiteState, encode_memory
 from fedsieve_client.training import Trainer, fit
+from fedsieve_common.arrays import Floats
 from fedsieve_common.codecs.interface import Aggregate, RoundKey
 from fedsieve_common.config.schema import Config, Training
 from fedsieve_common.errors import TaskError
@@ -56,7 +57,7 @@ def check_task(spec: RunSpec, site: int, as_coordinator: bool) -> Iterator[Findi
     size = "a stream of samples" if state.samples.is_stream else counted(len(state.samples), "sample")
     yield Finding("Data", f"site {site} has {size}")
 
-    job = Job(1, RoundKey(config.seed), config.seed, rule.parts(config.cohort_size))
+    job = Job(1, RoundKey(config.seed, trainer.replica.plan), config.seed, rule.parts(config.cohort_size))
     steps = yield from _try_one_step(trainer, job, state)
     update = yield from _try_a_round(trainer, job, state, steps)
     if metrics := trainer.validate(job, trainer.recall(state))[0]:
@@ -65,7 +66,7 @@ def check_task(spec: RunSpec, site: int, as_coordinator: bool) -> Iterator[Findi
         yield from _try_coordinator(GlobalModel(task, config), trainer)
         yield from _compare_sizes(trainer, config)
     yield Finding("Bytes", _bytes_text(trainer, job, update))
-    yield Finding("", trainer.codec.rate.describe(job.key))
+    yield Finding("", trainer.codec.rate.describe(job.key.plan))
 
 
 def _try_one_step(trainer: Trainer, job: Job, state: SiteState) -> Generator[Finding, None, int | None]:
@@ -114,7 +115,7 @@ def _try_a_round(trainer: Trainer, job: Job, state: SiteState, steps: int | None
 
     names = [entry.names[0] for entry in trainer.layout.having("trained")]
     unreached = [name for name, each in zip(names, trainer.binding.parameters, strict=True) if id(each) not in reached]
-    if int.from_bytes(update.unchanged).bit_count() == len(names) and not update.buffers:
+    if not (_decoded(trainer, job, update).any() or update.buffers):
         yield _warning("that step changed no weight; see that the optimizer steps, and that its rate is above 0")
     elif reached and unreached:
         mend = "If no site gives them one, set requires_grad=False in model(), so that they take no share of the bytes"
@@ -125,7 +126,7 @@ def _try_a_round(trainer: Trainer, job: Job, state: SiteState, steps: int | None
             f"training changes {name_list(loose, 4)}, outside the state_dict, so each site keeps its own. "
             'To average a tensor, use self.register_buffer("name", tensor)',
         )
-    if stateful and trainer.task.train and not (any(state.memory.kept.values()) or state.memory.own):
+    if stateful and trainer.task.train and not (state.memory.kept or state.memory.own):
         yield Finding(
             "Optimizer", f"{min(stateful)} starts afresh each round; to keep its state, batches.keep(optimizer)"
         )
@@ -221,10 +222,15 @@ def _model_text(layout: Layout) -> str:
     return "; ".join(parts + [f"{count:,} {kind}" for kind, count in others.items() if count])
 
 
+def _decoded(trainer: Trainer, job: Job, update: Update) -> Floats:
+    return np.array([trainer.codec.uplink.decode(each, job.upload_key(part)) for part, each in enumerate(update.parts)])
+
+
 def _bytes_text(trainer: Trainer, job: Job, update: Update) -> str:
     codec, dense = trainer.codec, trainer.layout.dense_bytes
-    halves = [codec.uplink.decode(payload, job.upload_key(part)) for part, payload in enumerate(update.parts)]
-    down = len(codec.downlink.encode(Aggregate(np.mean(halves, axis=0)), job.key)) + len(update.buffers)
+    down = len(codec.downlink.encode(Aggregate(_decoded(trainer, job, update).mean(axis=0)), job.key)) + len(
+        update.buffers
+    )
     return (
         f"a worker's first round carries {byte_size(update.size)} up and {byte_size(down)} down, before framing; "
         f"float32 FedAvg takes {byte_size(dense)} each way, {2 * dense / (update.size + down):.3g}× as much"

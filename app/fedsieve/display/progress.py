@@ -65,7 +65,8 @@ def showing_progress(config: Config, enabled: bool) -> Iterator[Show | None]:
 
     def show(record: RoundRecord, totals: RunTotals) -> None:
         warning = f"WARNING: {record['warning']}" if "warning" in record else ""
-        for text in (notes := (record["note"], record["compression"], warning)):
+        # A steered rate changes in most rounds, so it is described once.
+        for text in (notes := (record["note"], "" if said else record["compression"], warning)):
             if text and text not in said:
                 log.info("Round %d: %s", record["round"], text)
         said.clear()

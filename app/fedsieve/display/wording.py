@@ -5,6 +5,7 @@ from typing import Any
 
 from fedsieve_common.text import byte_size, counted, name_list
 
+_TO_MEASURE = "give the Task a loss and test_data"
 _MOST_WORKERS_LISTED = 12
 
 
@@ -81,6 +82,8 @@ def _byte_lines(summary: Mapping[str, Any]) -> Iterator[str]:
         f"{byte_size(totals['up'])} up and {byte_size(totals['down'])} down."
     )
     yield f"Compression in the last round was {summary['compression']}."
+    if rate := summary.get("rate"):
+        yield rate_text(rate)
     if summary.get("warning"):
         yield f"WARNING: {summary['warning']}."
     yield f"Float32 FedAvg would have moved {byte_size(totals['dense'])}; this is {saving_text(totals)}."
@@ -88,3 +91,10 @@ def _byte_lines(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"Model downloads were {byte_size(downloads)}; without them it is {saving_text(totals, downloads)}."
     else:
         yield "No worker had to download the model."
+
+
+def rate_text(rate: Mapping[str, Any]) -> str:
+    cost = f"At {rate['ratio']:,.0f}×, its noise raised the loss by {rate['cost']:.2%}"
+    return (
+        f"{cost}, as measured." if rate["measured"] else f"{cost}, by a rough estimate. To measure it, {_TO_MEASURE}."
+    )

@@ -68,12 +68,27 @@ class Costs:
         return Costs(seconds, add_rows(self.bytes, later.bytes))
 
 
+@dataclass(frozen=True)
+class Rates:
+    """Sums over a span's rounds that have a rate."""
+
+    rounds: int
+    inverse_ratio: float
+    cost: float
+    measured: bool
+
+    def merged(self, later: Rates) -> Rates:
+        sums = self.rounds + later.rounds, self.inverse_ratio + later.inverse_ratio, self.cost + later.cost
+        return Rates(*sums, self.measured or later.measured)
+
+
 class Timeline:
-    """Metrics, bytes and time, round by round."""
+    """Metrics, bytes, compression and time, round by round."""
 
     def __init__(self) -> None:
         self._readings: Spans[Reading] = Spans()
         self._costs: Spans[Costs] = Spans()
+        self._rates: Spans[Rates] = Spans()
         self._moved = 0
 
     def add(self, record: RoundRecord) -> None:
@@ -88,6 +103,9 @@ class Timeline:
         if (commit := seconds.pop("commit", 0)) and self._costs.items:
             self._costs.items[-1] = self._costs.items[-1].merged(Costs({"commit": commit}, {}))
         self._costs.add(Costs(seconds, record["bytes"]), MOST_BARS)
+        rate = record.get("rate")
+        rates = Rates(1, 1 / rate["ratio"], rate["cost"], rate["measured"]) if rate else Rates(0, 0, 0, False)
+        self._rates.add(rates, MOST_BARS)
 
     def export(self) -> dict[str, Any]:
         readings, costs = self._readings.items, self._costs.items
@@ -97,6 +115,11 @@ class Timeline:
         return {
             "metrics": [{"name": name, "points": _points(readings, name)} for name in names_shown],
             "ends": self._costs.ends,
+            "rates": [
+                (end, span.rounds / span.inverse_ratio, span.cost / span.rounds, span.measured)
+                for end, span in zip(self._rates.ends, self._rates.items, strict=True)
+                if span.rounds
+            ],
             "seconds": {phase: [round(span.seconds.get(phase, 0), 5) for span in costs] for phase in phases},
             "bytes": {kind: [span.bytes[kind] for span in costs] for kind in KINDS},
         }

@@ -18,6 +18,7 @@ from fedsieve_common.wire.frames import (
     Message,
     answer_message,
     job_message,
+    job_overhead,
     snapshot_message,
     step_message,
     welcome_message,
@@ -174,7 +175,9 @@ class _MessageCounter:
             self._held[name] = head
 
     def exchange(self, name: str, job: Job, answer: Update | Failure) -> None:
-        self.traffic[name] += _down(job_message(job)) + _up(answer_message(answer))
+        # After round 1, a job travels in the frame of the step before it.
+        asked = Traffic(down=job_overhead(job)) if job.round > 1 and not job.is_retry else _down(job_message(job))
+        self.traffic[name] += asked + _up(answer_message(answer))
 
     def finish(self, name: str, error: str) -> None:
         if name in self.traffic:

@@ -3,14 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Callable
 
-from fedsieve_common.config.schema import DEFAULT_RATIO
+from fedsieve_common.config.schema import USUAL_RATIO
 
 _FLOOR_BYTES = 544  # below this a message costs little more than its framing, and too few coordinates are left
 
 
 def byte_budget(size: int, ratio: float) -> float:
-    """The bytes that one direction may carry for `size` parameters. A ratio above the default lowers the floor."""
-    return max(4 * size / ratio, _FLOOR_BYTES * min(1, DEFAULT_RATIO / ratio))
+    """The bytes that one direction may carry for `size` parameters. A ratio above the usual one lowers the floor."""
+    return max(4 * size / ratio, _FLOOR_BYTES * min(1, USUAL_RATIO / ratio))
 
 
 def most_that_fit(length: Callable[[int], int], budget: float, ceiling: int) -> int:

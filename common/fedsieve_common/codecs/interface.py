@@ -5,7 +5,7 @@ An update is a flat float32 vector: the change in the trainable tensors, one aft
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -64,12 +64,12 @@ class Aggregate:
 
     Attributes:
         coordinates: The aggregate, in the uplink's `space`.
-        uploads: The payloads of which it is the weighted sum, or None if it is no weighted sum.
+        uploads: The payloads of which it is the weighted sum, to be read once; or None if it is no weighted sum.
         remainder: Any part of `coordinates` that `uploads` do not account for.
     """
 
     coordinates: Floats
-    uploads: Sequence[WeightedUpload] | None = None
+    uploads: Iterable[WeightedUpload] | None = None
     remainder: Floats | None = None
 
 
@@ -111,36 +111,55 @@ class Downlink(ABC):
         """Adds `scale` times the decoded broadcast to `target`, with the same bits on every CPU."""
 
 
+@dataclass(frozen=True)
+class Distortion:
+    """The noise that a plan adds to a step.
+
+    Attributes:
+        ratio: Of float32's bytes to the plan's, for a whole update and its broadcast.
+        share: The coordinates that are sent, as a share of the model's weights.
+        upload_error: The squared error of rounding an upload's coordinates, over their own square.
+        step_error: The same for the broadcast.
+    """
+
+    ratio: float
+    share: float
+    upload_error: float
+    step_error: float
+
+
 class Rate(ABC):
-    """How many bytes each round gets. Its choice is the `plan` of the round's key."""
+    """The sizes that a scheme can send at. Each is named by a plan, which is part of a round's key.
+
+    Attributes:
+        plans: Those that the coordinator steers among, from the fewest bytes to the most. Empty if the rate is held.
+        first_plan: That of round 1, and of every round if the rate is held.
+    """
+
+    plans: Sequence[bytes] = ()
+    first_plan = b""
 
     @abstractmethod
-    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float) -> bytes:
-        """The next round's plan, from this round's accepted coordinates: for each worker, parts × coordinates.
-
-        `gain` is how many times over the server optimizer will come to apply a step.
-        """
+    def describe(self, plan: bytes) -> str:
+        """One line on what a plan sends."""
 
     @abstractmethod
-    def describe(self, key: RoundKey) -> str:
-        """One line on the settings in force."""
-
-    def warning(self, key: RoundKey) -> str:
-        """Why the settings in force are costing accuracy; empty if they are not."""
-        return ""
+    def distortion(self, plan: bytes) -> Distortion | None:
+        """None if the scheme adds no noise, or cannot say how much. No cost is then measured."""
 
 
 @dataclass(frozen=True)
 class FixedRate(Rate):
-    """The rate of a scheme that sends as much in every round."""
+    """The rate of a scheme that sends as much in every round, with this `Distortion` if it is known."""
 
     description: str
+    noise: Distortion | None = None
 
-    def next_plan(self, accepted: Sequence[Floats], key: RoundKey, gain: float) -> bytes:
-        return b""
-
-    def describe(self, key: RoundKey) -> str:
+    def describe(self, plan: bytes) -> str:
         return self.description
+
+    def distortion(self, plan: bytes) -> Distortion | None:
+        return self.noise
 
 
 @dataclass(frozen=True)
@@ -150,7 +169,7 @@ class Codec:
     Attributes:
         uplink: From an update to its payload, and from that to the coordinates that get screened.
         downlink: From the aggregate to the broadcast, and from that to the weights.
-        rate: The plan of each round.
+        rate: The plans that a round may have.
         restriction: For a scheme whose workers train inside a subspace, `restriction(key)` confines a step to it.
     """
 
@@ -174,6 +193,6 @@ def make_codec(settings: Compression, shapes: Shapes) -> Codec:
 def warm_up(settings: Compression) -> None:
     """Loads or compiles the scheme's kernels, by running one round on a toy model."""
     codec, update = make_codec(settings, [(128, 128)]), np.ones(128 * 128, np.float32)
-    key = UploadKey(RoundKey(0), seed=0, part=0, parts=2)
+    key = UploadKey(RoundKey(0, codec.rate.first_plan), seed=0, part=0, parts=2)
     aggregate = Aggregate(codec.uplink.decode(codec.uplink.encode(update, key), key))
     codec.downlink.apply(codec.downlink.encode(aggregate, key.round), key.round, update, 1.0)

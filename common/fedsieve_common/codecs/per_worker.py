@@ -7,6 +7,7 @@ detector sees exactly what will be applied. Otherwise the step is summed from th
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedsieve_common.codecs.interface import (
     Aggregate,
     Codec,
     Downlink,
+    FixedRate,
     Restriction,
     RoundKey,
     Shapes,
@@ -26,18 +28,18 @@ from fedsieve_common.codecs.interface import (
     model_size,
 )
 from fedsieve_common.codecs.quantizer import UPLOAD_LIMIT, Coder, best_coder, check_sendable
-from fedsieve_common.codecs.subspace import AdaptiveRate, SubspaceDownlink, SubspaceFormats
-from fedsieve_common.codecs.transforms import Space, add_expansion, check_vector, padded, project
+from fedsieve_common.codecs.subspace import SubspaceDownlink, SubspaceFormats
+from fedsieve_common.codecs.transforms import Space, add_expansion, check_vector, padded
 from fedsieve_common.config.schema import Compression
-from fedsieve_common.errors import PayloadError
 from fedsieve_common.seeds import derive_seed
 
 _ALWAYS_SCREENED = 8192  # the coordinates that the detector may see, or a sixteenth of the model if that is more
 
 
 def per_worker_codec(uplink: PerWorkerUplink, shapes: Shapes) -> Codec:
-    # The uploads' own noise can drown all agreement, and is just what the rate's warning is about.
-    rate = AdaptiveRate([(uplink.broadcast_width, uplink.describe())], shapes, only_agreed=False)
+    # The uploads' own noise is part of the aggregate, and so counts as far as the broadcast magnifies it.
+    noise = replace(uplink.broadcast.distortion(b""), upload_error=0.0) if uplink.broadcast else None
+    rate = FixedRate(uplink.describe(), noise)
     restriction = uplink.restriction if isinstance(uplink, StructuredUplink) else None
     return Codec(uplink, _PerWorkerDownlink(uplink), rate, restriction)
 
@@ -54,7 +56,7 @@ class PerWorkerUplink(Uplink):
         self.size = model_size(shapes)
         down = settings.model_copy(update={"adaptive": False, "keep": None, "bits": None})
         self.broadcast = SubspaceFormats(down, self.size) if settings.broadcast else None
-        self.broadcast_width = self.broadcast.levels[0].width if self.broadcast else self.size
+        self.broadcast_width = self.broadcast.of(b"").width if self.broadcast else self.size
         self.length = self.broadcast_width if project_first else self.size  # of the vector to select from
         self._before = self.broadcast if project_first else None
         self._after = None if project_first else self.broadcast
@@ -73,12 +75,7 @@ class PerWorkerUplink(Uplink):
         update = self.expand(payload, key)
         if self.screens_broadcast:
             return self.to_broadcast(update, key.round)
-        # Projection keeps an honest update's length. Restoring it exposes one that hides from the subspace.
-        seen = project(update, self._screened, derive_seed(key.round.seed, "screen"))
-        norm, seen_norm = _norm(update), _norm(seen)
-        if norm > 1e3 * seen_norm:
-            raise PayloadError("the update lies outside the space that is screened")
-        return seen * np.float32(norm / seen_norm) if norm else seen
+        return Space(((self._screened, derive_seed(key.round.seed, "screen")),)).project_keeping_length(update)
 
     def size_limit(self, key: UploadKey) -> int:
         coder, count = self._format(key.parts)
@@ -129,7 +126,7 @@ class PerWorkerUplink(Uplink):
         """The coder of one part, and how many values it carries."""
         if parts not in self._formats:
             settings = self.settings
-            budget = byte_budget(self.size, settings.ratio) / parts
+            budget = byte_budget(self.size, settings.held_ratio) / parts
             wanted = max(1, round(self._available * (settings.keep or 1)))
             least_bits = 1 if settings.keep or settings.rank else self.usual_bits
             coder = self._coder(settings.bits or bits_to_fill(budget, self._count(wanted), least_bits))
@@ -200,10 +197,6 @@ class _PerWorkerDownlink(Downlink):
 
     def apply(self, payload: bytes, key: RoundKey, target: Floats, scale: float) -> None:
         self._inner.apply(payload, key, target, scale)
-
-
-def _norm(vector: Floats) -> float:
-    return float(np.sqrt(np.einsum("i,i", vector, vector, dtype=np.float64)))
 
 
 def _gain(thinning: float) -> float:

@@ -1,4 +1,4 @@
-"""From float32 values to bit-packed bytes and back: the scalar and trellis quantizers, and their kernels."""
+"""From float32 values to bit-packed bytes and back: the quantizers, and their kernels."""
 
 import sys
 from dataclasses import dataclass
@@ -62,6 +62,10 @@ class Coder(Protocol):
     @property
     def bits(self) -> int: ...
 
+    @property
+    def error(self) -> float:
+        """About what share of the values' squared length its rounding adds."""
+
     def length(self, size: int) -> int:
         """The number of bytes for `size` values."""
 
@@ -76,6 +80,7 @@ class Float32Coder:
     """Sends values as they are."""
 
     bits = PLAIN_BITS
+    error = 0.0
 
     def length(self, size: int) -> int:
         return 4 * size
@@ -127,6 +132,10 @@ class Quantizer:
         # At 8 bits a level's index would not fit a byte, and the scalar error is 0.00004 already.
         return self.trellis and self.bits <= len(TRELLIS_CURVES)
 
+    @property
+    def error(self) -> float:
+        return (1.3 if self._uses_trellis else 2.0) / (4**self.bits - 1.0)  # a fit to docs/compression.md's table
+
     def length(self, size: int) -> int:
         return 4 * block_count(padded(size)) + padded(size) * self.bits // 8
 
@@ -172,6 +181,48 @@ class Quantizer:
             look_up(codes.view(np.uint8), choices, scales[_blocks(start, chunk.size)], chunk)
             rotate(chunk, seed, start, True)
         return values[:size]
+
+
+@dataclass(frozen=True)
+class ShortCoder:
+    """Rounds at random to evenly spaced levels, for vectors too short to fill a block of the rotation.
+
+    The payload is the top half of a float32 that bounds the values, and then `bits` bits for each: at least 2.
+    """
+
+    bits: int
+
+    @property
+    def _levels(self) -> int:
+        """On each side of zero."""
+        return (1 << self.bits - 1) - 1
+
+    @property
+    def error(self) -> float:
+        return 1 / self._levels**2  # a sixth of the squared spacing, with the bound at √6 deviations
+
+    def length(self, size: int) -> int:
+        return 2 + -(-size * self.bits // 8)
+
+    def encode(self, values: Floats, seed: int, limit: float) -> bytes:
+        check_sendable(values, limit / 2)
+        head = (-(-int(np.abs(values).max().view(np.uint32)) >> 16)).to_bytes(2, "little")
+        scaled = values.astype(np.float64) / (float(self._bound(head)[0]) or 1) * self._levels
+        codes = np.floor(scaled + self._levels + np.random.default_rng(seed).random(values.size)).astype(np.uint8)
+        planes = np.unpackbits(codes[:, None], axis=1, count=self.bits, bitorder="little")
+        return head + np.packbits(planes, bitorder="little").tobytes()
+
+    def decode(self, payload: Bytes, size: int, seed: int, limit: float) -> Floats:
+        check_length(payload, self.length(size))
+        check_magnitude(bound := self._bound(payload[:2]), limit)
+        planes = np.unpackbits(np.frombuffer(payload[2:], np.uint8), count=size * self.bits, bitorder="little")
+        codes = np.packbits(planes.reshape(size, self.bits), axis=1, bitorder="little")[:, 0]
+        values: Floats = (codes.astype(np.float32) - self._levels) * (bound / np.float32(self._levels))
+        return values
+
+    @staticmethod
+    def _bound(head: Bytes) -> Floats:
+        return np.frombuffer(b"\0\0" + head, "<f4")
 
 
 def best_coder(bits: int, quantizer: str) -> Coder:

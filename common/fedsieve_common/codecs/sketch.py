@@ -77,6 +77,10 @@ class MinMax:
 
     bits: int
 
+    @property
+    def error(self) -> float:
+        return 9 / (2.0**self.bits - 1) ** 2  # a sixth of the squared spacing, over a span of 7.3 deviations
+
     def length(self, size: int) -> int:
         return _header(size) + _groups(size) * self.bits
 

@@ -1,5 +1,6 @@
 """The two seeded linear maps: the projection onto a random subspace, and the random rotation before quantizing."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from fedsieve_common.arrays import Floats
 from fedsieve_common.codecs.jit import FLOATS, INT, SEED, const, helper, kernel, random_word
 from fedsieve_common.codecs.simd import LANES, butterflies, flip, load, splat, store
+from fedsieve_common.errors import PayloadError
 
 RUN = 64  # values that share a word of signs and stay together; the folded length is a multiple of it
 LARGEST_BLOCK = 4096  # stays in the first-level cache
@@ -40,6 +42,14 @@ class Space:
         for width, seed in self.projections:
             vector = project(vector, width, seed)
         return vector
+
+    def project_keeping_length(self, vector: Floats) -> Floats:
+        """`project`, scaled to the vector's own length. That changes little, unless it hides from this space."""
+        seen = self.project(vector)
+        length, seen_length = (math.sqrt(np.einsum("i,i", each, each, dtype=np.float64)) for each in (vector, seen))
+        if length > 1e3 * seen_length:
+            raise PayloadError("the update lies outside the space that is screened")
+        return seen * np.float32(length / seen_length) if length else seen
 
     def add_expansion(self, coordinates: Floats, target: Floats, scale: float) -> None:
         """Adds to `target`, which has the model's size, `scale` times the vector that `coordinates` stand for."""

@@ -3,12 +3,14 @@
 import math
 import operator
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -24,7 +26,7 @@ from fedsieve_common.wire.address import Address
 MAX_WORKERS = 100_000
 MAX_ROUNDS = 10_000_000
 TASK_OBJECT = "<Task object>"  # stands for `task` when it is passed from Python
-DEFAULT_RATIO = 256
+USUAL_RATIO = 256  # where "auto" starts, and what it means to a scheme that cannot be steered
 FEWEST_SAMPLES = 32  # the fewest trusted samples that a hearing can use
 
 Bits = Literal[1, 2, 3, 4, 5, 6, 7, 8, 32]
@@ -76,11 +78,20 @@ class Training(Section):
         ]
 
 
+def _auto_or_ratio(value: object) -> float | str:
+    if (text := str(value).strip().lower()) == "auto":
+        return text
+    with suppress(ValueError):
+        if 1 <= float(text) <= 1e9:
+            return float(text)
+    raise ValueError('should be "auto", or a number from 1 to 1,000,000,000')
+
+
 class Compression(Section):
     """The `[compression]` table."""
 
     scheme: Annotated[str, AfterValidator(CODECS.checked)] = "subspace"
-    ratio: float = Field(default=DEFAULT_RATIO, ge=1, le=1e9)
+    ratio: Annotated[float | Literal["auto"], BeforeValidator(_auto_or_ratio)] = "auto"
     adaptive: bool | None = None
     # What is not set by hand is chosen to meet `ratio`.
     keep: float | None = Field(default=None, gt=0, le=1)
@@ -92,13 +103,15 @@ class Compression(Section):
     broadcast_bits: Bits | None = None
 
     @property
-    def adapts(self) -> bool:
-        """Whether the rate may change during a run.
+    def held_ratio(self) -> float:
+        """The ratio wherever it is not steered."""
+        return USUAL_RATIO if self.ratio == "auto" else self.ratio
 
-        Any rate but the default is the user's choice, and is held unless they say otherwise.
-        """
+    @property
+    def adapts(self) -> bool:
+        """Whether the rate is steered. A ratio that is set is held, or with `adaptive` is the highest allowed."""
         if self.adaptive is None:
-            return self.ratio == DEFAULT_RATIO and self.keep is None
+            return self.ratio == "auto" and self.keep is None and self.scheme == "subspace"
         return self.adaptive
 
     @model_validator(mode="after")
@@ -193,7 +206,7 @@ class Network(Section):
 class WorkerSettings(Section):
     """The settings that the coordinator sends to every worker."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2  # the protocol's version
     rounds: int
     workers: int
     seed: int
@@ -201,14 +214,14 @@ class WorkerSettings(Section):
     training: Training
     compression: Compression
     server: Server
-    # These are left out while they are not in use, so that a worker of an earlier release can still join.
+    # These are left out while they are not in use, which saves bytes.
     params: Params = Field(default_factory=dict, exclude_if=operator.not_)
     sends_size: bool = Field(default=False, exclude_if=operator.not_)
 
-    @field_serializer("training")
-    def _as_given(self, training: Training) -> dict[str, Any]:
+    @field_serializer("training", "compression", "server")
+    def _as_given(self, table: Section) -> dict[str, Any]:
         """Only what the config sets, so that a worker can tell a choice from a default."""
-        return training.model_dump(exclude_unset=True)
+        return table.model_dump(exclude_unset=True)
 
 
 class Config(Section):

@@ -108,7 +108,7 @@ class Batches:
     def keep[Thing](self, thing: Thing) -> Thing:
         """Gives a new optimizer, scheduler or `GradScaler` the state that its like had here last time, and returns it.
 
-        Each half of a site keeps its own. An optimizer's learning rate stays the new one, unless a scheduler is kept.
+        An optimizer's learning rate stays the new one, unless a scheduler is kept.
         """
         return self._optimizers.keep(thing)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsieve_common.arrays import Doubles, Floats, Integers
+from fedsieve_common.codecs.transforms import RUN, add_expansion
 from fedsieve_common.config.schema import WorkerSettings
 from fedsieve_common.errors import TaskError
 from fedsieve_common.model.buffers import BufferChange
@@ -33,6 +34,7 @@ class Delta:
         counters: The integer buffers' change.
         replaced: The new values of buffers whose shape changed, or whose infinities did, by name.
         returned: The numbers that the task's `train` returned.
+        noise_cost: The share by which the job's `trial_noise` raised the site's loss, if that was measured.
     """
 
     weights: Floats
@@ -40,6 +42,7 @@ class Delta:
     counters: Integers
     replaced: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     returned: Mapping[str, float] = field(default_factory=dict)
+    noise_cost: float | None = None
 
 
 class Binding:
@@ -83,11 +86,15 @@ class Binding:
         """Sets the module to the replica, or to other `weights`, with a site's `local` tensors or those as built."""
         np.copyto(self.flat, self.replica.weights if weights is None else weights)
         self._master_weights = {}
-        for index in self._copied():
-            self.parameters[index].detach().copy_(self._views[index])
+        self._fill_copied()
         self._buffers.load()
         for name, home in self._local.items():
             home.set(local.get(name, self._local_as_built[name]))
+
+    def add_noise(self, deviation: float, seed: int) -> None:
+        """Adds `deviation`, with a seeded sign, to each trained weight of the loaded module."""
+        add_expansion(np.full(RUN, deviation, np.float32), seed, self.flat)
+        self._fill_copied()
 
     def stepper(self, make_optimizer: Callable[[list[Any]], Stepper]) -> Stepper:
         """An optimizer that works in float32 or wider whatever the model's dtype. Valid until the next `load`."""
@@ -157,6 +164,10 @@ class Binding:
             raw = torch.from_numpy(np.frombuffer(body, np.uint8, tensor.nbytes, start).copy())
             tensor.detach().copy_(raw.view(tensor.dtype).view(tensor.shape))
             start += tensor.nbytes
+
+    def _fill_copied(self) -> None:
+        for index in self._copied():
+            self.parameters[index].detach().copy_(self._views[index])
 
     def _copied(self) -> list[int]:
         """The parameters that are not views of `flat`: of other dtypes, devices or strides, or replaced by a task."""

@@ -1,8 +1,10 @@
 """The default loss, and a model's metrics on a dataset."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from fedsieve_common.errors import TaskError
+from fedsieve_common.model.binding import Binding
 from fedsieve_common.model.samples import Samples
+from fedsieve_common.model.user_code import seed_generators, user_code
 from fedsieve_common.task import Task, accepts
 from fedsieve_common.text import name_list, printable
 
 MAX_METRICS = 64
 MAX_METRIC_NAME = 60
+MOST_COST = 1e6  # what noise is taken to cost if it makes the loss infinite or NaN
 
 # On a small model, larger batches make evaluation quicker. On a large one they might not fit.
 _SMALL_MODEL_PARAMETERS, _SMALL_MODEL_BATCH_FACTOR = 5_000_000, 4
@@ -103,6 +108,33 @@ def evaluate(task: Task, model: nn.Module, samples: Samples, batch_size: int, de
                 totals[name] += value * weight
                 weights[name] += weight
     return {name: total / weights[name] for name, total in totals.items()}
+
+
+def noise_cost(task: Task, binding: Binding, batch: Any, variance: float, seed: int) -> float | None:
+    """By what share noise of this variance on every weight raises the loaded module's loss on `batch`.
+
+    The noise is added and then subtracted, so that the gradient cancels and the curvature is left. None if the loss is
+    not finite. The module is spoilt until its next `load`.
+    """
+
+    def loss() -> float:
+        # The same draws each time, so that a random loss does not pass for a difference.
+        seed_generators(seed)
+        try:
+            return float(task_loss(task, binding.model, deepcopy(batch)))
+        finally:
+            binding.guard.restore()
+
+    binding.model.eval()
+    with user_code("Measuring what compression costs"), torch.no_grad():
+        clean, noisy = loss(), []
+        for scale in (1, -2):
+            binding.add_noise(scale * math.sqrt(variance), seed)
+            noisy.append(loss())
+    if not (math.isfinite(clean) and clean):
+        return None
+    cost = (sum(noisy) / 2 - clean) / abs(clean)
+    return max(cost, -MOST_COST) if cost < MOST_COST else MOST_COST
 
 
 def as_metrics(values: object, origin: str) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from fedsieve_common.files import Blob
 from fedsieve_common.messages import ModelVersion, Step
 from fedsieve_common.model.buffers import BufferCodec, buffer_sizes
 from fedsieve_common.model.layout import Entry, Layout
+from fedsieve_common.model.unchanged import UnchangedWeights
 
 _CHUNK = 1 << 15  # temporaries of this many values stay in the cache
 _STATE_VECTORS = {"sgd": 0, "momentum": 1, "adam": 2}
@@ -32,11 +32,11 @@ class Replica:
     def __init__(self, layout: Layout, settings: WorkerSettings) -> None:
         self.codec = make_codec(settings.compression, layout.shapes)
         self.round = 0
-        self.plan = b""
+        self.plan = self.codec.rate.first_plan
         self.weights = np.empty(layout.size, np.float32)
         self.optimizer = ServerOptimizer(settings.server, layout.size)
-        self.tensor_ends = np.cumsum([entry.size for entry in layout.having("trained")])
         self._exact = settings.compression.scheme == "none"
+        self.unchanged = UnchangedWeights(layout.shapes, is_tracked=not self._exact)
         self._initial_buffers = layout.buffers
         self._snapshot_tail = bytearray()
         self._shape_buffers(layout.buffers)
@@ -63,9 +63,12 @@ class Replica:
         return views
 
     def sections(self) -> list[memoryview]:
-        """The arrays that make up a snapshot, in order, and then the buffers' shapes if any has changed."""
+        """The arrays that make up a snapshot, in order; then the buffers' shapes and the pristine weights, if any."""
         arrays = (self.weights, self.optimizer.state, self.buffers, self.counters)
-        return [*(array.view(np.uint8).data for array in arrays), memoryview(self._shapes)]
+        sections = [*(array.view(np.uint8).data for array in arrays), memoryview(self._shapes)]
+        if self.round and (pristine := self.unchanged.pristine).size:
+            sections += [pristine.data, memoryview(_pristine_trailer(sum(map(len, sections)) + pristine.size))]
+        return sections
 
     @property
     def snapshot_size(self) -> int:
@@ -91,7 +94,13 @@ class Replica:
         tail, self._snapshot_tail = self._snapshot_tail, bytearray()
         if digest_of([*self.sections()[:2], tail]) != version.digest:
             raise PayloadError(f"the snapshot of round {version.round} does not match its digest")
-        entries = self._initial_buffers
+        entries, pristine = self._initial_buffers, b""
+        if (self.weights.nbytes + self.optimizer.state.nbytes + len(tail)) % 2:
+            start = len(tail) - tail[-1] - self.unchanged.packed_size
+            tail, pristine = tail[:start], bytes(tail[start : -tail[-1]])
+        self.unchanged.pristine = np.frombuffer(pristine, np.uint8)
+        if not version.round:
+            self.unchanged.start()
         if len(tail) % 8:
             shapes = json.loads(tail[-4 - int.from_bytes(tail[-4:], "little") : -4])
             entries = tuple(entry._replace(shape=tuple(shape)) for entry, shape in zip(entries, shapes, strict=True))
@@ -101,15 +110,9 @@ class Replica:
         self.round, self.plan = version.round, version.plan
 
     def _add_step(self, step: Step, target: Floats, scale: float) -> None:
-        """Adds the decoded broadcast, but keeps its noise off the tensors that no site changed."""
-        kept = []
-        if step.unchanged:
-            bits = np.unpackbits(np.frombuffer(step.unchanged, np.uint8), bitorder="little")
-            tensors = np.split(target, self.tensor_ends[:-1])
-            kept = [(tensor, tensor.copy()) for tensor in compress(tensors, bits)]
-        self.codec.downlink.apply(step.payload, RoundKey(step.seed, self.plan), target, scale)
-        for tensor, before in kept:
-            tensor[:] = before
+        """Adds the decoded broadcast, but keeps its noise off the weights that no site changed."""
+        with self.unchanged.protecting(step.unchanged, target):
+            self.codec.downlink.apply(step.payload, RoundKey(step.seed, step.plan or self.plan), target, scale)
 
     def _shape_buffers(self, entries: tuple[Entry, ...]) -> None:
         """Makes new, unfilled vectors for buffers of these shapes."""
@@ -131,6 +134,11 @@ class Replica:
         self._shape_buffers(tuple(each._replace(shape=values[each.names[0]].shape) for each in self._initial_buffers))
         for name, view in self.buffer_views().items():
             view[...] = values[name]
+
+
+def _pristine_trailer(size: int) -> bytes:
+    """One byte or two, each of which is that count. They make a snapshot's size odd, as it never is without them."""
+    return b"\2\2" if size % 2 else b"\1"
 
 
 def digest_of(blobs: Iterable[Blob]) -> int:

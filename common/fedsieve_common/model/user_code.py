@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fedsieve_common.errors import ConfigError, FedsieveError, TaskError
+from fedsieve_common.model.portable_init import PortableArithmetic
 from fedsieve_common.seeds import derive_seed
 from fedsieve_common.task import Task
 
@@ -92,14 +93,15 @@ def generators_restored() -> Iterator[None]:
 
 
 def build_model(task: Task, seed: int, device: str) -> nn.Module:
-    """The task's model. A seed gives the same weights on like machines, which then need no download."""
+    """The task's model. A seed gives the same weights on every machine, which then needs no download."""
     try:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f'device = "{device}" is not usable here: {str(error).splitlines()[0]}') from None
     seed_generators(derive_seed(seed, "model"))
     with user_code("model()"):
-        model = task.model()
+        with PortableArithmetic():
+            model = task.model()
         if not isinstance(model, nn.Module):
             raise TaskError(f"model() returned a {type(model).__name__}; it should return a torch.nn.Module")
         # A model that `model()` has placed itself, perhaps on several GPUs, stays as it is.

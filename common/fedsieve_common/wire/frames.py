@@ -1,8 +1,11 @@
 """Messages as protobuf frames, with bodies cut into chunks."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from tempfile import TemporaryFile
+from typing import Any, Self
 
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel
@@ -11,6 +14,7 @@ from fedsieve_common.codecs.interface import RoundKey
 from fedsieve_common.errors import PayloadError
 from fedsieve_common.files import Blob
 from fedsieve_common.messages import Failure, Job, ModelVersion, Step, Update
+from fedsieve_common.seeds import job_seed, round_seed
 from fedsieve_proto import fedsieve_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
@@ -29,7 +33,7 @@ class Message:
 
     @property
     def kind(self) -> str:
-        return str(self.header.WhichOneof("header"))
+        return str(self.header.WhichOneof("header") or "job")
 
     def frames(self) -> Iterator[bytes]:
         frame = pb.Frame()
@@ -49,6 +53,41 @@ class Message:
             lengths = (chunk, self.size - start - chunk)
             total += GRPC_PREFIX_BYTES + sum(pb.Frame(remaining=length).ByteSize() for length in lengths)
         return total
+
+
+class SpooledBody:
+    """A long body in a temporary file, so that a cohort's uploads are never all in memory."""
+
+    def __init__(self) -> None:
+        self._file = TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._size = 0
+
+    def __iadd__(self, chunk: bytes) -> Self:
+        self._size += self._file.write(chunk)
+        return self
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> bytes:
+        start, end, _ = span.indices(self._size)
+        self._file.seek(start)
+        return self._file.read(end - start)
+
+
+@dataclass(frozen=True)
+class _SpooledParts(Sequence[bytes]):
+    """An update's parts, each read when it is asked for."""
+
+    body: SpooledBody
+    spans: list[slice]
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.body[self.spans[index]]
 
 
 def with_body(header: pb.Frame, pieces: Sequence[Blob]) -> Message:
@@ -75,14 +114,26 @@ def welcome_message(settings: BaseModel) -> Message:
 
 
 def job_message(job: Job) -> Message:
-    header = pb.Job(
-        round=job.round, round_seed=job.key.seed, worker_seed=job.seed, parts=job.parts, evaluate=job.evaluate
+    return Message(pb.Frame(job=_job_header(job, job.round)))
+
+
+def job_overhead(job: Job) -> int:
+    """The bytes that a job adds to the frame of a step."""
+    return pb.Frame(job=_job_header(job, 0)).ByteSize()
+
+
+def _job_header(job: Job, round_number: int) -> pb.Job:
+    plan = job.key.plan if job.is_retry else b""
+    return pb.Job(round=round_number, parts=job.parts, evaluate=job.evaluate, trial_noise=job.trial_noise, plan=plan)
+
+
+def read_job(frame: pb.Frame, plan: bytes, seed: int, site: int) -> Job:
+    """The job in a frame. Its seeds follow from the run's `seed`, so they do not travel."""
+    header, number = frame.job, frame.job.round or frame.step.round + 1
+    key = RoundKey(round_seed(seed, number), header.plan or plan)
+    return Job(
+        number, key, job_seed(seed, number, site), header.parts, header.evaluate, header.trial_noise, bool(header.plan)
     )
-    return Message(pb.Frame(job=header))
-
-
-def read_job(header: pb.Job, plan: bytes) -> Job:
-    return Job(header.round, RoundKey(header.round_seed, plan), header.worker_seed, header.parts, header.evaluate)
 
 
 def answer_message(answer: Update | Failure) -> Message:
@@ -92,47 +143,52 @@ def answer_message(answer: Update | Failure) -> Message:
         round=answer.round,
         part_sizes=map(len, answer.parts),
         metrics=answer.metrics,
-        unchanged=answer.unchanged,
         samples=answer.samples,
         returned=answer.returned,
+        unchanged_size=len(answer.unchanged),
+        noise_cost=answer.noise_cost,
     )
-    return with_body(pb.Frame(update=header), [*answer.parts, answer.buffers])
+    return with_body(pb.Frame(update=header), [*answer.parts, answer.unchanged, answer.buffers])
 
 
-def read_update(header: pb.Update, body: bytes) -> Update:
+def read_update(header: pb.Update, body: bytes | SpooledBody) -> Update:
     if len(header.part_sizes) > 2:
         raise PayloadError(f"it has {len(header.part_sizes)} parts")
-    ends = list(accumulate(header.part_sizes, initial=0))
+    ends = list(accumulate([*header.part_sizes, header.unchanged_size], initial=0))
     if ends[-1] > len(body):
         raise PayloadError(f"its parts claim {ends[-1]} bytes of a body of {len(body)}")
-    parts = tuple(body[start:end] for start, end in pairwise(ends))
+    *parts, unchanged = (slice(*edges) for edges in pairwise(ends))
     return Update(
         header.round,
-        parts,
+        _SpooledParts(body, parts) if isinstance(body, SpooledBody) else tuple(body[span] for span in parts),
         body[ends[-1] :],
         dict(header.metrics),
-        header.unchanged,
+        body[unchanged],
         header.samples,
         dict(header.returned),
+        header.noise_cost if header.HasField("noise_cost") else None,
     )
 
 
-def step_message(step: Step) -> Message:
+def step_message(step: Step, next_job: Job | None = None) -> Message:
     header = pb.Step(
         round=step.round,
-        round_seed=step.seed,
         buffers_size=len(step.buffers),
         next_plan=step.next_plan,
         digest=step.digest,
-        unchanged=step.unchanged,
+        unchanged_size=len(step.unchanged),
+        plan=step.plan,
     )
-    return with_body(pb.Frame(step=header), [step.payload, step.buffers])
+    frame = pb.Frame(step=header, job=next_job and _job_header(next_job, 0))
+    return with_body(frame, [step.payload, step.unchanged, step.buffers])
 
 
-def read_step(header: pb.Step, body: bytes) -> Step:
-    split = len(body) - header.buffers_size
+def read_step(header: pb.Step, body: bytes, seed: int) -> Step:
+    end = len(body) - header.buffers_size
+    start = end - header.unchanged_size
+    key = round_seed(seed, header.round)
     return Step(
-        header.round, header.round_seed, body[:split], body[split:], header.next_plan, header.digest, header.unchanged
+        header.round, key, body[:start], body[end:], header.next_plan, header.digest, body[start:end], header.plan
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fedsieve_common.arrays import Bools, Doubles
 from fedsieve_common.config.schema import Detection
 from fedsieve_server.detection.constants import APART, FAR, NEWEST, PLAUSIBLE, TELLING, UNEVEN
 from fedsieve_server.detection.geometry import Deviations, Halves, lowest, median, median_deviation, shrinkage
-from fedsieve_server.detection.history import HARMFUL, History, Records, Scales
+from fedsieve_server.detection.history import COPY, HARMFUL, TWIN, History, Records, Scales
 from fedsieve_server.detection.scores import Allowances, Scores, benjamini_hochberg, score
 
 _CANCELLING = 1e4  # the ratio of squared lengths past which a worker's halves count as cancelling
@@ -131,15 +132,24 @@ def examine(halves: Halves, names: Sequence[str], settings: Detection, history: 
     """Scores a cohort of three workers or more against the null, with a centre that attackers cannot drag."""
     means, differences = halves
     empty = (means.lengths == 0) & (median(means.lengths) > 0)
-    upper_spread = differences.upper_spread
-    twins, copies = differences.twins(means, history.mean_scales(Scales(0, 0, 0, upper_spread)).upper_spread)
-    records, noise = history.latest(names), median(differences.lengths)
+    records = history.latest(names)
+    if differences is None:
+        past = history.split_scales()
+        noise = means.typical_square * math.exp(-past.excess)
+    else:
+        upper_spread, noise = differences.upper_spread, median(differences.lengths)
+        likeness = differences.twins(means, history.mean_scales(Scales(0, 0, 0, upper_spread, 0, 0)).upper_spread)
+        records["likeness"] = np.sum(likeness, axis=0)
+    twins, copies = records["likeness"] >= TWIN, records["likeness"] == COPY
 
     def without(suspects: Bools, radius: float = APART**2) -> Evidence:
-        of_means, of_noises = (points.deviations(suspects, copies, noise, radius) for points in (means, differences))
-        heterogeneity = _heterogeneity(of_means, of_noises, records["level"])
-        scales = Scales(of_means.spread, of_noises.spread, heterogeneity, upper_spread)
-        return _score_cohort(of_means, of_noises, scales, empty, twins, records, settings, history)
+        of_means = means.deviations(suspects, copies, noise, radius)
+        if differences is None:
+            noises = _remembered_noises(of_means, records, past, history)
+        else:
+            of_noises = differences.deviations(suspects, copies, noise, radius)
+            noises = _measured_noises(of_means, of_noises, records, upper_spread, history)
+        return _score_cohort(replace(of_means, spread=noises.means_spread), noises, empty, twins, settings)
 
     # Attackers drag the centre and widen the spread, so both are estimated again without those found.
     evidence, suspects = _iterate(without, records["standing"] < 0, lambda found: found.outlying)
@@ -148,6 +158,46 @@ def examine(halves: Halves, names: Sequence[str], settings: Detection, history: 
         # The rest is not uniform either. The centre has slid into the larger of two populations, so start again.
         evidence, _ = _iterate(partial(without, radius=FAR), suspects & ~unexplained, _few_outlying)
     return evidence
+
+
+class _Noises(NamedTuple):
+    """The cohort's sampling noise and the null, from this round's halves or from those of earlier rounds."""
+
+    deviations: Deviations
+    means_spread: float  # over the rounds, as are the spread of `deviations` and the heterogeneity
+    heterogeneity: float
+    scales: Scales  # this round's own
+    records: Records  # as they were before this round, but with its null draws
+    pool: Doubles
+
+
+def _measured_noises(
+    means: Deviations, noises: Deviations, before: Records, upper_spread: float, history: History
+) -> _Noises:
+    ratios = math.log(means.typical / noises.typical), math.log(noises.cosine / means.cosine)
+    scales = Scales(means.spread, noises.spread, _heterogeneity(means, noises, before["level"]), upper_spread, *ratios)
+    usual, records = history.mean_scales(scales), before.copy()
+    noises, least_spread = replace(noises, spread=usual.noise_spread), min(usual.spread, usual.noise_spread)
+    null = score(noises, replace(means, spread=usual.spread))
+    records["null_level"], records["null_other"] = null.alone * least_spread, np.maximum(null.bloc, null.lag)
+    return _Noises(noises, usual.spread, usual.heterogeneity, scales, records, history.pool(records, least_spread))
+
+
+def _remembered_noises(means: Deviations, before: Records, past: Scales, history: History) -> _Noises:
+    """For whole updates: the noise stands to their distances as it did in split rounds, and the null is theirs.
+
+    Only ratios are carried over, so it holds while the learning rate and the compression change.
+    """
+    typical, spread = means.typical * math.exp(-past.excess), history.mean_spread(means.spread)
+    noises = replace(
+        means,
+        distance=typical * np.exp(np.nan_to_num(before["noise_level"]), dtype=np.float64),
+        typical=typical,
+        spread=spread * past.noise_spread / past.spread,
+        cosine=means.cosine * math.exp(past.cosine_ratio),
+    )
+    pool = history.pool(before[:0], min(past.spread, past.noise_spread))
+    return _Noises(noises, spread, past.heterogeneity, past._replace(spread=means.spread), before, pool)
 
 
 def _iterate(
@@ -173,28 +223,15 @@ def _few_outlying(evidence: Evidence) -> Bools:
     return evidence.outlying & (evidence.twins | (few & (not _is_population(few))))
 
 
-def _score_cohort(
-    means: Deviations,
-    noises: Deviations,
-    scales: Scales,
-    empty: Bools,
-    twins: Bools,
-    before: Records,
-    settings: Detection,
-    history: History,
-) -> Evidence:
-    spread, noise_spread, heterogeneity, _ = history.mean_scales(scales)
-    means, noises = replace(means, spread=spread), replace(noises, spread=noise_spread)
+def _score_cohort(means: Deviations, known: _Noises, empty: Bools, twins: Bools, settings: Detection) -> Evidence:
+    noises, spread, heterogeneity, scales, before, pool = known
     # A smooth step, so that the trace of heterogeneity that chance gives a uniform federation allows next to nothing.
     uneven = float(np.clip(heterogeneity / UNEVEN, 0, 1))
     lenience = settings.tolerance * uneven**2 * (3 - 2 * uneven)
     # A small site is noisy in every round, and so lies further out.
     own_noise = np.minimum(np.exp(np.nan_to_num(before["noise_level"]), dtype=np.float64), noises.plausible_ratio)
 
-    null, strict, records = score(noises, means), score(means, noises), before.copy()
-    least_spread = min(spread, noise_spread)
-    records["null_level"] = null.alone * least_spread
-    records["null_other"] = np.maximum(null.bloc, null.lag)
+    strict, records = score(means, noises), before.copy()
     levels = {"level": means.level, "noise_level": noises.level, "excess": np.log(means.distance / noises.typical)}
     for field, level in levels.items():
         records[field] = np.where(np.isnan(before[field]), level, before[field] + NEWEST * (level - before[field]))
@@ -209,7 +246,6 @@ def _score_cohort(
     noisiness = np.where((noises.plausible_ratio < lately) & (lately < FAR), lately**uniformity, 1)
     # What the operator adds to the default tolerance holds in a uniform federation too: a tenth of a noise each.
     granted = max(settings.tolerance - 1, 0) / 10
-    pool = history.pool(records, least_spread)
     return Evidence(
         means=means,
         noises=noises,

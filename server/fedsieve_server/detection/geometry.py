@@ -177,6 +177,11 @@ class PointSet:
         self._levels = np.log(np.maximum(self.lengths, self._resolution))
 
     @property
+    def typical_square(self) -> float:
+        """The median squared distance from the geometric median."""
+        return median(self._squares)
+
+    @property
     def upper_spread(self) -> float:
         """The standard deviation of log length, from the longer half alone, since forged updates have little noise."""
         levels = np.sort(self._levels)
@@ -256,21 +261,23 @@ class Halves(NamedTuple):
     """The geometry of the means of the workers' halves, and of their differences, which mirror them under the null."""
 
     means: PointSet
-    differences: PointSet
+    differences: PointSet | None  # None if the updates are whole
 
     @classmethod
     def of(cls, updates: Floats) -> Self:
-        """From workers × 2 × coordinates. Only ratios matter, so the sums and differences are not halved."""
+        """From workers × parts × coordinates. Only ratios matter, so the sums and differences are not halved."""
+        if updates.shape[1] == 1:
+            return cls(PointSet(updates[:, 0].copy(), _landmarks(updates[:, 0])), None)
         differences = updates[:, 0] - updates[:, 1]
         landmarks = _landmarks(differences)
         means = PointSet(updates[:, 0] + updates[:, 1], landmarks)
         return cls(means, PointSet(differences, landmarks, means.centre))
 
 
-def _landmarks(differences: Floats) -> Integers:
+def _landmarks(points: Floats) -> Integers:
     """The rows with which every worker is compared."""
-    rows = np.arange(len(differences))
+    rows = np.arange(len(points))
     if len(rows) <= _MOST_LANDMARKS:
         return rows
     # Seeded by the round's own numbers: the same on a replay, yet new each round.
-    return np.random.default_rng(zlib.crc32((differences[:, :8] / 2).tobytes())).permutation(rows)[:_MOST_LANDMARKS]
+    return np.random.default_rng(zlib.crc32((points[:, :8] / 2).tobytes())).permutation(rows)[:_MOST_LANDMARKS]

@@ -112,7 +112,7 @@ class AggregationRule(ABC):
     def screen(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
         """`aggregate` for any cohort: with too few workers it takes their mean, and says so."""
         workers, parts, _ = cohort.updates.shape
-        if workers < FEWEST_WORKERS or parts < self.parts(workers):
+        if workers < FEWEST_WORKERS or (parts < self.parts(workers) and not self.screens_whole(memos)):
             return weighted_mean(cohort, f"not screening: that takes at least {FEWEST_WORKERS} workers")
         return self.aggregate(cohort, memos)
 
@@ -124,6 +124,14 @@ class AggregationRule(ABC):
     def parts(self, workers: int) -> int:
         """2 if a cohort of this size sends halves, else 1."""
         return 2 if self.halves and workers >= FEWEST_WORKERS else 1
+
+    def splits(self, names: Sequence[str], memos: Sequence[bytes]) -> bool:
+        """Whether this round needs its `parts`. If not, these workers train on whole batches, and send one update."""
+        return True
+
+    def screens_whole(self, memos: Sequence[bytes]) -> bool:
+        """Whether a rule that uses `halves` remembers enough to do without them."""
+        return False
 
     def hears(self, workers: int) -> bool:
         """Whether it uses trusted samples in a cohort of this size."""

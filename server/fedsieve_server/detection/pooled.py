@@ -1,6 +1,7 @@
 """`bymi-pooled`: who differs, whether that does harm, and how much of each update counts. See docs/detection.md."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,9 +12,12 @@ from fedsieve_server.detection.constants import TELLING
 from fedsieve_server.detection.evidence import Evidence, examine
 from fedsieve_server.detection.geometry import Halves, combine, lowest
 from fedsieve_server.detection.hearing import ExplainedDeviation, hear
-from fedsieve_server.detection.history import CLEARED, DROPPED, HARMFUL, History, write_memo
+from fedsieve_server.detection.history import CLEARED, DROPPED, HARMFUL, History, split_ages, write_memo
 from fedsieve_server.detection.interface import FEWEST_WORKERS, AggregationRule, Cohort, Outcome, Screening, Verdict
 from fedsieve_server.detection.scores import benjamini_hochberg, null_quantiles
+
+_FIRST_SPLITS = 3
+_SPLIT_EVERY = 6  # rounds, on average
 
 
 class BymiPooled(AggregationRule):
@@ -21,14 +25,26 @@ class BymiPooled(AggregationRule):
 
     @property
     def memory(self) -> int:
-        """Three times the rounds that the pool needs for a lone worker's p-value, and at least 30."""
-        return math.ceil(3 / min(self.settings.fdr, 0.1))
+        return self._pooled_splits * _SPLIT_EVERY
+
+    def splits(self, names: Sequence[str], memos: Sequence[bytes]) -> bool:
+        """Halves cost time and accuracy, and are needed only to renew the null and to know each worker's noise.
+
+        Once the pool has its first rounds, the last memo decides: it is the same on a replay, and no worker sees it.
+        """
+        ages = split_ages(memos)
+        if len(ages) < _FIRST_SPLITS or ages[0] >= 2 * _SPLIT_EVERY:
+            return True
+        return zlib.crc32(memos[-1]) % _SPLIT_EVERY == 0 or not self._history(memos).knows_noise_of(names)
+
+    def screens_whole(self, memos: Sequence[bytes]) -> bool:
+        return bool(split_ages(memos))
 
     def hears(self, workers: int) -> bool:
         return workers >= FEWEST_WORKERS
 
     def aggregate(self, cohort: Cohort, memos: Sequence[bytes]) -> Screening:
-        evidence = examine(Halves.of(cohort.updates), cohort.names, self.settings, History(memos[-self.memory :]))
+        evidence = examine(Halves.of(cohort.updates), cohort.names, self.settings, self._history(memos))
         clipping = evidence.shares(cohort.trusted).min(axis=0)
         explained: dict[int, ExplainedDeviation] = {}
         cleared = np.zeros(len(clipping), bool)
@@ -51,9 +67,16 @@ class BymiPooled(AggregationRule):
             aggregate += remainder
             shares[list(explained)] = [part.share for part in explained.values()]
         verdicts = test.verdicts(shares.tolist())
-        return Screening(
-            verdicts, aggregate, coefficients, write_memo(evidence.scales, evidence.records), "", remainder
-        )
+        memo = write_memo(evidence.scales, evidence.records, is_split=cohort.updates.shape[1] == 2)
+        return Screening(verdicts, aggregate, coefficients, memo, "", remainder)
+
+    @property
+    def _pooled_splits(self) -> int:
+        """Three times the split rounds that the pool needs for a lone worker's p-value, and at least 30."""
+        return math.ceil(3 / min(self.settings.fdr, 0.1))
+
+    def _history(self, memos: Sequence[bytes]) -> History:
+        return History(memos[-self.memory :], self._pooled_splits)
 
 
 class _DropTest:

@@ -2,19 +2,22 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsieve_common.arrays import Floats
+from fedsieve_common.arrays import Doubles, Floats
+from fedsieve_common.codecs.interface import Uplink, WeightedUpload
+from fedsieve_common.codecs.transforms import RUN, Space
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import PayloadError, RunError
 from fedsieve_common.messages import Job, Update
-from fedsieve_common.model.objective import MAX_METRIC_NAME, MAX_METRICS
+from fedsieve_common.model.objective import MAX_METRIC_NAME, MAX_METRICS, MOST_COST
 from fedsieve_common.model.replica import Replica
 from fedsieve_common.seeds import job_seed
 from fedsieve_common.text import counted, name_list, printable
+from fedsieve_server.detection.interface import Screening
 from fedsieve_server.rounds.participation import CohortSampler, RoundProgress, WaitNotice, decide
 from fedsieve_server.store.history import RefusalRecord
 from fedsieve_server.transport.interface import Refusal, Reply, Transport
@@ -23,6 +26,8 @@ log = logging.getLogger("fedsieve")
 
 JOIN_WAIT_SECONDS = 60.0
 _POLL_SECONDS = 1.0
+MOST_STACKED_BYTES = 256 << 20  # of a cohort's decoded coordinates; past it, screening sees a projection of them
+_FEWEST_STACKED = 2048  # coordinates of each part, however large the cohort
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class RoundUploads:
     by_worker: dict[str, Upload]
     coordinates: Floats  # workers × parts × decoded coordinates
     attendance: Attendance
+    narrowing: Space  # from the uplink's coordinates to `coordinates`, which are mostly the same
 
 
 class Collector:
@@ -90,11 +96,14 @@ class Collector:
             self._say_who_is_absent((config.quorum_size if self._begun else expected) - len(idle))
             timeout = _POLL_SECONDS
 
-    async def collect(self, cohort: list[str], job: Job) -> RoundUploads:
-        """Sends the job to the cohort, and to more workers if need be, and returns when the round closes."""
+    async def collect(self, cohort: list[str], job: Job, narrowing_seed: int | None = None) -> RoundUploads:
+        """Sends the job to the cohort, and to more workers if need be, and returns when the round closes.
+
+        Without a `narrowing_seed`, all coordinates are held however many they are.
+        """
         transport, uploads, failures = self._transport, self._uploads, self._failures
         opened, quorum_took = self._clock(), None
-        self._stack.clear()
+        self._stack.clear(narrowing_seed)
         self._ask(cohort, job)
         while True:
             elapsed, working = self._clock() - opened, transport.working()
@@ -117,6 +126,10 @@ class Collector:
                 self.notice.say(f"Round {job.round} is waiting for {name_list(sorted(working))}")
             await self._receive(min(decision.within, _POLL_SECONDS))
 
+    def carry_over(self, attendance: Attendance) -> None:
+        """Keeps the refusals of an attempt that is not recorded, for the next that is."""
+        self._refusals = {(each["worker"], each["kind"]): each for each in attendance.refusals} | self._refusals
+
     def _ask(self, names: list[str], job: Job) -> None:
         sites = self._transport.ready()
         for name in names:
@@ -136,7 +149,7 @@ class Collector:
         missing = [name for name in self._asked if name not in uploads and name not in self._failures]
         attendance = Attendance(list(uploads), list(self._failures), missing, list(self._refusals.values()))
         self._asked, self._uploads, self._failures, self._refusals = {}, {}, {}, {}
-        return RoundUploads(job, uploads, self._stack.take(uploads), attendance)
+        return RoundUploads(job, uploads, self._stack.take(uploads), attendance, self._stack.narrowing)
 
     async def _receive(self, timeout: float) -> None:
         await self._transport.wait(timeout)
@@ -150,8 +163,9 @@ class Collector:
             content = Refusal("late", f"round {content.round} was no longer open to it")
         if isinstance(content, Update):
             try:
-                self._uploads[name], parts = validate(self._replica, *self._asked[name], content)
+                upload, parts = validate(self._replica, *self._asked[name], content)
                 self._stack.put(name, parts)
+                self._uploads[name] = upload
                 return
             except PayloadError as error:
                 content = Refusal("malformed", str(error))
@@ -177,11 +191,33 @@ def _causes(causes: dict[str, str]) -> str:
     return "; ".join(f"{name_list(sorted(names), 4)}: {cause}" for cause, names in list(by_cause.items())[:4])
 
 
+def weighted_uploads(uploads: RoundUploads, coefficients: Doubles) -> Iterator[WeightedUpload]:
+    """The payloads that count, one at a time."""
+    for upload, coefficient in zip(uploads.by_worker.values(), coefficients.tolist(), strict=True):
+        for part, payload in enumerate(upload.update.parts if coefficient else ()):
+            yield WeightedUpload(payload, upload.job.upload_key(part), coefficient / upload.job.parts)
+
+
+def widened(screening: Screening, uploads: RoundUploads, uplink: Uplink) -> Screening:
+    """With its aggregate in the uplink's coordinates. If the rule saw a projection, the payloads are decoded again."""
+    if not uploads.narrowing.projections:
+        return screening
+    first = next(iter(uploads.by_worker.values()))
+    step, remainder = np.zeros_like(uplink.decode(first.update.parts[0], first.job.upload_key(0))), None
+    if (rest := screening.aggregate if screening.coefficients is None else screening.remainder) is not None:
+        uploads.narrowing.add_expansion(rest, step, 1.0)
+        remainder = step.copy()
+    for each in () if screening.coefficients is None else weighted_uploads(uploads, screening.coefficients):
+        step += np.float32(each.coefficient) * uplink.decode(each.payload, each.key)
+    return replace(screening, aggregate=step, remainder=remainder)
+
+
+def parts_size_limit(replica: Replica, job: Job) -> int:
+    return sum(replica.codec.uplink.size_limit(job.upload_key(part)) for part in range(job.parts))
+
+
 def size_limit(replica: Replica, job: Job) -> int:
-    return (
-        sum(replica.codec.uplink.size_limit(job.upload_key(part)) for part in range(job.parts))
-        + replica.buffer_codec.limit
-    )
+    return parts_size_limit(replica, job) + replica.buffer_codec.limit + replica.unchanged.limit
 
 
 def validate(replica: Replica, site: int, job: Job, update: Update) -> tuple[Upload, list[Floats]]:
@@ -194,8 +230,9 @@ def validate(replica: Replica, site: int, job: Job, update: Update) -> tuple[Upl
         for name, value in metrics.items():
             if len(name) > MAX_METRIC_NAME or not name.isprintable() or not math.isfinite(value):
                 raise PayloadError("a metric is not finite, or its name is not a short line of text")
-    if len(update.unchanged) not in (0, -(-len(replica.tensor_ends) // 8)):
-        raise PayloadError("its list of unchanged tensors has the wrong length")
+    if update.noise_cost is not None and not abs(update.noise_cost) <= MOST_COST:
+        raise PayloadError("the cost that it gives for the noise is out of range")
+    replica.unchanged.decode(update.unchanged)
     if update.buffers:
         replica.buffer_codec.decode(update.buffers)  # and again when it is averaged, so that no cohort's worth is held
     parts = [replica.codec.uplink.decode(payload, job.upload_key(part)) for part, payload in enumerate(update.parts)]
@@ -209,22 +246,32 @@ class UpdateStack:
     """
 
     def __init__(self) -> None:
-        self._rows: Floats = np.empty((0, 0, 0), np.float32)
-        self._places: dict[str, int] = {}
+        self._memory: Floats = np.empty(0, np.float32)
+        self._rows = self._memory.reshape(0, 0, 0)
+        self.clear()
 
-    def clear(self) -> None:
-        self._places = {}
+    def clear(self, narrowing_seed: int | None = None) -> None:
+        self._places: dict[str, int] = {}
+        self._narrowing_seed = narrowing_seed
+        self.narrowing = Space()
 
     def reserve(self, worker: str) -> None:
         self._places[worker] = len(self._places)
 
     def put(self, worker: str, parts: Sequence[Floats]) -> None:
-        shape = len(parts), len(parts[0]) if parts else 0
-        if self._rows.shape[1:] != shape:
-            self._rows = np.empty((len(self._places), *shape), np.float32)
-        elif len(self._rows) < len(self._places):
-            self._rows, filled = np.empty((len(self._places), *shape), np.float32), self._rows
-            self._rows[: len(filled)] = filled
+        if parts and self._narrowing_seed is not None:
+            room = max(MOST_STACKED_BYTES // (4 * len(self._places) * len(parts)) // RUN * RUN, _FEWEST_STACKED)
+            self.narrowing = Space(((room, self._narrowing_seed),) if room < len(parts[0]) else ())
+            self._narrowing_seed = None  # the first upload settles it for the round
+        if self.narrowing.projections:
+            parts = [self.narrowing.project_keeping_length(part) for part in parts]
+        shape = len(self._places), len(parts), len(parts[0]) if parts else 0
+        if self._rows.shape != shape:
+            if len(self._memory) < math.prod(shape):
+                self._memory, filled = np.empty(math.prod(shape), np.float32), self._rows
+                if filled.shape[1:] == shape[1:]:
+                    self._memory[: filled.size] = filled.reshape(-1)
+            self._rows = self._memory[: math.prod(shape)].reshape(shape)
         for row, part in zip(self._rows[self._places[worker]], parts, strict=True):
             row[:] = part
 

@@ -1,4 +1,4 @@
-"""The coordinator's own module, and its losses: on the test samples, and on the trusted ones in a hearing."""
+"""The coordinator's own module, and its losses: on the test samples, under noise, and in a hearing."""
 
 import logging
 from collections.abc import Iterator
@@ -13,16 +13,18 @@ from torch import Tensor
 
 from fedsieve_common.arrays import Doubles, Floats
 from fedsieve_common.codecs.interface import RoundKey
+from fedsieve_common.codecs.transforms import Space
 from fedsieve_common.config.schema import FEWEST_SAMPLES, Config
 from fedsieve_common.errors import ConfigError, TaskError
 from fedsieve_common.model.binding import Binding
-from fedsieve_common.model.objective import NoDefaultLoss, as_metrics, evaluate, task_loss
+from fedsieve_common.model.objective import NoDefaultLoss, as_metrics, evaluate, noise_cost, task_loss
 from fedsieve_common.model.samples import Samples
 from fedsieve_common.model.saving import load_weights
 from fedsieve_common.model.user_code import build_model, seed_generators, user_code
 from fedsieve_common.seeds import derive_seed
 from fedsieve_common.task import Task, with_params
 from fedsieve_server.detection.interface import make_rule
+from fedsieve_server.rounds.rate_control import RateControl
 
 log = logging.getLogger("fedsieve")
 
@@ -53,7 +55,13 @@ class GlobalModel:
                 f'compression.scheme = "{config.compression.scheme}" each sends other coordinates, and the step would '
                 'be mostly error. Use the scheme "subspace", or the method "geometric-median"'
             )
+        replica = self.binding.replica
+        self.rate_control = RateControl(
+            replica.codec.rate, self.binding.layout.shapes, replica.weights, config.training
+        )
         self.trusted_samples, self._test_samples = load_samples(task, config, self.binding)
+        own = self.trusted_samples.samples if self.trusted_samples else self._test_samples
+        self.noise_meter = NoiseMeter(task, self.binding, None if task.local else own, config.training.batch_size)
         self.evaluates = task.evaluate is not None or self._test_samples is not None
         self.sites_evaluate = task.validation_data is not None
         # Only the sites can score a model that has local tensors.
@@ -84,21 +92,51 @@ class GlobalModel:
         return own | {f"validation_{name}": value for name, value in of_sites.items() if self.sites_evaluate}
 
 
+class NoiseMeter:
+    """Measures what compression noise costs, on the coordinator's samples. It is false if there are none."""
+
+    def __init__(self, task: Task, binding: Binding, samples: Samples | None, batch_size: int) -> None:
+        self._task, self._binding, self._samples, self._batch_size = task, binding, samples, batch_size
+
+    def __bool__(self) -> bool:
+        return self._samples is not None
+
+    def cost(self, variance: float, key: RoundKey) -> float | None:
+        """The share by which noise of this variance raises the replica's loss, on one batch."""
+        if (samples := self._samples) is None:
+            return None
+        generator = np.random.default_rng(seed := derive_seed(key.seed, "noise"))
+        if samples.batch_sampler:
+            row = samples.batch_sampler[generator.integers(len(samples.batch_sampler))]
+        else:
+            size = 1 if samples.ready_made else min(len(samples), samples.batch_size or self._batch_size)
+            row = generator.choice(len(samples), size, replace=False)
+        self._binding.load()
+        seed_generators(seed)
+        try:
+            with user_code("Evaluation"):
+                (batch,) = samples.batches([row], self._binding.device)
+            return noise_cost(self._task, self._binding, batch, variance, seed)
+        except TaskError:
+            # A task with a loop and metrics of its own need not have a loss.
+            return None
+
+
 class TrustedSamples:
     """The coordinator's trusted samples. Each round uses up to `count` of them, grouped anew."""
 
     def __init__(self, task: Task, binding: Binding, samples: Samples, count: int) -> None:
         self.binding = binding
         self._loss = partial(task_loss, task)
-        self._samples, self._count = samples, min(count, len(samples))
+        self.samples, self._count = samples, min(count, len(samples))
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self.samples)
 
     def groups(self, seed: int) -> list[Any]:
-        rows = np.random.default_rng(seed).choice(len(self._samples), self._count, replace=False)
+        rows = np.random.default_rng(seed).choice(len(self.samples), self._count, replace=False)
         groups = np.array_split(rows, min(GROUPS, self._count // SMALLEST_GROUP))
-        return list(self._samples.batches(groups, self.binding.device))
+        return list(self.samples.batches(groups, self.binding.device))
 
     def loss(self, batch: Any) -> Tensor:
         return torch.as_tensor(self._loss(self.binding.model, batch))
@@ -155,9 +193,9 @@ def split_test_samples(test: Samples, count: int, seed: int) -> tuple[Samples, S
 class RoundReference:
     """The `Reference` of one round. It touches neither the samples nor the model until it is asked."""
 
-    def __init__(self, samples: TrustedSamples, key: RoundKey) -> None:
+    def __init__(self, samples: TrustedSamples, key: RoundKey, narrowing: Space) -> None:
         self._samples, self._binding = samples, samples.binding
-        self._space = self._binding.replica.codec.uplink.space(key)
+        self._space = Space(self._binding.replica.codec.uplink.space(key).projections + narrowing.projections)
         self._seed = derive_seed(key.seed, "reference")
 
     def losses(self, step: Floats) -> Doubles:

@@ -7,7 +7,7 @@ from fedsieve_server.detection.interface import Verdict
 from fedsieve_server.ledger import Counted, Ledger, Traffic, add_rows, byte_totals
 from fedsieve_server.rounds.collection import Attendance
 from fedsieve_server.store.folder import RunFolder
-from fedsieve_server.store.history import FORMAT, RoundRecord, RunTotals, VerdictRecord, read_history
+from fedsieve_server.store.history import FORMAT, RateRecord, RoundRecord, RunTotals, VerdictRecord, read_history
 
 
 class RoundResult(NamedTuple):
@@ -34,19 +34,19 @@ class Recorder:
     def lap(self, phase: str) -> None:
         """Notes how long a phase took. A record cannot time its own commit, so each holds that of the round before."""
         now = self._clock()
-        self._seconds[phase] = round(now - self._lap_start, 5)
+        self._seconds[phase] = round(self._seconds.get(phase, 0) + now - self._lap_start, 5)
         self._lap_start = now
 
     def record(
         self,
         result: RoundResult,
         attendance: Attendance,
-        compression: tuple[str, str],
+        compression: tuple[str, RateRecord | None, str],
         meter: Mapping[str, Traffic],
         counted: Counted,
     ) -> RoundRecord:
-        """A round's line of history. `compression` is the rate's description and its warning."""
-        names, (description, warning) = attendance.valid, compression
+        """A round's line of history. `compression` is the rate's description, its record and its warning."""
+        names, (description, rate, warning) = attendance.valid, compression
         ledger = self._ledger.book(meter, dict.fromkeys(names + attendance.failed, result.step_size))
         verdicts = dict(zip(names, map(_as_record, result.verdicts), strict=True))
         record = RoundRecord(
@@ -67,10 +67,13 @@ class Recorder:
             verdicts=verdicts,
             ledger=ledger,
         )
+        self._seconds = {}
         if sites := {
             name: {key: _short(value) for key, value in each.items()} for name, each in result.returned.items() if each
         }:
             record["sites"] = sites
+        if rate:
+            record["rate"] = rate
         if warning:
             record["warning"] = warning
         return record

@@ -2,27 +2,37 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
-from fedsieve_common.arrays import Bools, Doubles, Floats
-from fedsieve_common.codecs.interface import Aggregate, RoundKey, WeightedUpload
+from fedsieve_common.arrays import Bools, Doubles
+from fedsieve_common.codecs.interface import Aggregate, RoundKey
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import PayloadError, RunError
 from fedsieve_common.messages import Job, Step
-from fedsieve_common.model.replica import Replica
-from fedsieve_common.seeds import derive_seed
+from fedsieve_common.model.replica import Replica, digest_of
+from fedsieve_common.seeds import derive_seed, round_seed
 from fedsieve_common.text import name_list
 from fedsieve_server.detection.interface import AggregationRule, Cohort, Screening
 from fedsieve_server.rounds.buffer_averaging import average_buffers
-from fedsieve_server.rounds.collection import Collector, RoundUploads, Upload
+from fedsieve_server.rounds.collection import (
+    Collector,
+    RoundUploads,
+    Upload,
+    parts_size_limit,
+    weighted_uploads,
+    widened,
+)
 from fedsieve_server.rounds.global_model import GlobalModel, RoundReference, TrustedSamples
+from fedsieve_server.rounds.rate_control import RateControl, agreed_cost, step_energy
 from fedsieve_server.rounds.recorder import Recorder, RoundResult
-from fedsieve_server.store.history import RoundRecord, to_line
+from fedsieve_server.store.history import RateRecord, RoundRecord, to_line
 from fedsieve_server.store.run_store import RunStore
 from fedsieve_server.transport.interface import Transport
 
@@ -34,13 +44,22 @@ _MOST_CLAIMED = 4
 
 @dataclass(frozen=True)
 class ServerState:
-    """All that `aggregate` reads besides the uploads. Only `memos` is its own to change."""
+    """All that `aggregate` reads besides the uploads. Only `memos` and `rate` are its own to change."""
 
     config: Config
     rule: AggregationRule
     replica: Replica
     trusted_samples: TrustedSamples | None
+    rate_control: RateControl
     memos: tuple[bytes, ...]  # what the rule remembers of past rounds, oldest first
+    rate: RateRecord | None  # of the last round
+
+
+class _Retry(NamedTuple):
+    """A round is to be played again under this plan, because its noise would have cost too much."""
+
+    plan: bytes
+    rate: RateRecord | None
 
 
 class Rounds:
@@ -58,24 +77,43 @@ class Rounds:
         self._config, self._model, self._store, self._recorder = config, model, store, recorder
         self._transport = transport
         self._replica = model.binding.replica
-        self._state = ServerState(config, model.rule, self._replica, model.trusted_samples, store.memos)
+        control = model.rate_control
+        rate = recorder.totals.last.get("rate") if recorder.totals.last else None
+        self._state = ServerState(config, model.rule, self._replica, model.trusted_samples, control, store.memos, rate)
         self.collector = Collector(config, self._replica, transport, clock)
 
     async def play(self) -> RoundRecord:
         """Plays the next round, and returns its line of history."""
-        transport, recorder, codec = self._transport, self._recorder, self._replica.codec
-        cohort = await self.collector.sample_cohort(self._store.round + 1)
-        job = self._next_job(self._state.rule.parts(len(cohort)))
-        recorder.lap("wait")
+        cohort, state = await self.collector.sample_cohort(self._store.round + 1), self._state
+        job = self._next_job(state.rule.parts(len(cohort)) if state.rule.splits(cohort, state.memos) else 1)
+        self._recorder.lap("wait")
+        outcome = await self._attempt(cohort, job, state)
+        if isinstance(outcome, _Retry):
+            job = replace(job, key=replace(job.key, plan=outcome.plan), is_retry=True)
+            idle = self._transport.idle()
+            cohort = [name for name in cohort if name in idle]
+            outcome = await self._attempt(cohort, job, replace(state, rate=outcome.rate))
+        assert not isinstance(outcome, _Retry)
+        return outcome
+
+    async def _attempt(self, cohort: list[str], job: Job, state: ServerState) -> RoundRecord | _Retry:
+        transport, recorder, control = self._transport, self._recorder, state.rate_control
+        trial_noise = control.trial_noise(job.round, job.key.plan, state.rate)
+        job = job if self._model.noise_meter else replace(job, trial_noise=trial_noise)
+        # The memo keeps the seed from the workers. A rule that goes by coordinate cannot do with a projection.
+        narrowing_seed = derive_seed(job.key.seed, "narrowing", digest_of(state.memos[-1:]))
 
         # Each worker runs `fit`, which ends in `uplink.encode`. The collector runs `uplink.decode` on each answer.
-        uploads = await self.collector.collect(cohort, job)
+        uploads = await self.collector.collect(cohort, job, None if state.rule.by_coordinate else narrowing_seed)
         traffic = transport.traffic()
         recorder.lap("collect")
 
-        def update_model() -> RoundRecord:
+        def update_model() -> RoundRecord | _Retry:
             try:
-                step, screening, state = aggregate(uploads, self._state, recorder.lap)
+                measure = partial(self._sensitivity, uploads, trial_noise)
+                step, screening, after = aggregate(uploads, state, measure, recorder.lap)
+                if not job.is_retry and control.needs_retry(job.key.plan, step.next_plan, after.rate):
+                    return _Retry(step.next_plan, after.rate)
                 step = self._apply(step)
             except PayloadError as error:
                 raise _diverged(job.round, str(error)) from None
@@ -88,18 +126,22 @@ class Rounds:
             result = RoundResult(
                 step.round, step.digest, step.size, screening.verdicts, screening.note, metrics, returned
             )
-            compression = codec.rate.describe(job.key), codec.rate.warning(job.key)
+            warning = control.warning(job.key.plan, step.next_plan, after.rate)
+            compression = self._replica.codec.rate.describe(job.key.plan), after.rate, warning
             record = recorder.record(result, uploads.attendance, compression, traffic, transport.counted)
-            self._store.commit(step, to_line(record), state.memos)
-            self._state = state
+            self._store.commit(step, to_line(record), after.memos)
+            self._state = after
             recorder.totals.add(record)
             recorder.lap("commit")
             return record
 
-        record = await self._store.in_order(update_model)
-        # The broadcast: each worker runs `downlink.apply`. Those outside the cohort catch up before their next job.
-        transport.push(uploads.attendance.valid + uploads.attendance.failed)
-        return record
+        outcome = await self._store.in_order(update_model)
+        if isinstance(outcome, _Retry):
+            self.collector.carry_over(uploads.attendance)
+        else:
+            # The broadcast: each worker runs `downlink.apply`. The others catch up before their next job.
+            transport.push(uploads.attendance.valid + uploads.attendance.failed)
+        return outcome
 
     async def evaluate_at_sites(self) -> dict[str, float]:
         """The sites' metrics of the final model. In a round they report on the model that it starts from."""
@@ -109,11 +151,21 @@ class Rounds:
 
     def _next_job(self, parts: int) -> Job:
         number = self._store.round + 1
-        key = RoundKey(derive_seed(self._config.seed, "round", number), self._replica.plan)
+        key = RoundKey(round_seed(self._config.seed, number), self._replica.plan)
         return Job(number, key, 0, parts, evaluate=self._model.sites_evaluate and self._is_evaluated(number - 1))
 
     def _is_evaluated(self, number: int) -> bool:
         return number % self._config.evaluate_every == 0 or number == self._config.rounds
+
+    def _sensitivity(self, uploads: RoundUploads, trial_noise: float, screening: Screening) -> float | None:
+        """The cost of noise of variance 1, if it is measured in this round: here, or else by the accepted sites."""
+        if not trial_noise:
+            return None
+        if uploads.job.trial_noise:
+            cost = agreed_cost([upload.update.noise_cost for upload in _accepted(uploads, screening)])
+        else:
+            cost = self._model.noise_meter.cost(trial_noise, uploads.job.key)
+        return None if cost is None else cost / trial_noise
 
     def _apply(self, step: Step) -> Step:
         """Applies the step to the coordinator's replica, and returns it with the digest that results."""
@@ -137,21 +189,26 @@ class Rounds:
 
 
 def aggregate(
-    uploads: RoundUploads, state: ServerState, lap: Callable[[str], None]
+    uploads: RoundUploads, state: ServerState, measure: Callable[[Screening], float | None], lap: Callable[[str], None]
 ) -> tuple[Step, Screening, ServerState]:
     """The coordinator's step of a round: screen the uploads, encode their aggregate, and plan the next rate."""
     config, replica, job, names = state.config, state.replica, uploads.job, list(uploads.by_worker)
     trusted = np.array([name in config.detection.trusted for name in names])
     weights, capped = _weights(uploads, config, trusted)
-    reference = RoundReference(state.trusted_samples, job.key) if state.trusted_samples else None
+    reference = RoundReference(state.trusted_samples, job.key, uploads.narrowing) if state.trusted_samples else None
     cohort = Cohort(uploads.coordinates, weights, trusted, names, reference)
-    screening = state.rule.screen(cohort, state.memos)
+    screening = widened(state.rule.screen(cohort, state.memos), uploads, replica.codec.uplink)
     lap("screen")
 
-    combined = Aggregate(screening.aggregate, _weighted_uploads(uploads, screening), screening.remainder)
-    payload = replica.codec.downlink.encode(combined, job.key)
-    counted = counted_updates(uploads.coordinates, screening)
-    plan = replica.codec.rate.next_plan(counted, job.key, replica.optimizer.gain(job.round))
+    terms = None if screening.coefficients is None else weighted_uploads(uploads, screening.coefficients)
+    payload = replica.codec.downlink.encode(Aggregate(screening.aggregate, terms, screening.remainder), job.key)
+    plan, rate = replica.codec.rate.first_plan, None
+    if distortion := replica.codec.rate.distortion(job.key.plan):
+        energy = step_energy(uploads.coordinates, screening, distortion, replica.optimizer.gain(job.round))
+        ratio = 2 * replica.weights.nbytes / (parts_size_limit(replica, job) + len(payload))
+        plan, rate = state.rate_control.steer(
+            job.key.plan, energy, replica.weights, measure(screening), state.rate, ratio
+        )
 
     notes, buffers, accepted = [screening.note], b"", _accepted(uploads, screening)
     if capped:
@@ -170,10 +227,11 @@ def aggregate(
                 f"the buffers of {name_list(left_out)} were left out, since the other sites' change nothing like them; "
                 "if that is right for the site, list it in detection.trusted"
             )
-    step = Step(job.round, job.key.seed, payload, buffers, plan, unchanged=_unchanged_by_all(accepted))
+    unchanged = replica.unchanged.common(upload.update.unchanged for upload in accepted)
+    step = Step(job.round, job.key.seed, payload, buffers, plan, 0, unchanged, job.key.plan if job.is_retry else b"")
     screening = replace(screening, note="; ".join(filter(None, notes)))
     memos = tuple(deque((*state.memos, screening.memo), maxlen=state.rule.memory))
-    return step, screening, replace(state, memos=memos)
+    return step, screening, replace(state, memos=memos, rate=rate)
 
 
 def _weights(uploads: RoundUploads, config: Config, trusted: Bools) -> tuple[Doubles, list[str]]:
@@ -186,36 +244,8 @@ def _weights(uploads: RoundUploads, config: Config, trusted: Bools) -> tuple[Dou
     return weights * sizes, list(compress(uploads.by_worker, sizes < claimed))
 
 
-def _unchanged_by_all(accepted: Sequence[Upload]) -> bytes:
-    masks = [upload.update.unchanged for upload in accepted]
-    if not (masks and all(masks)):
-        return b""
-    common = np.bitwise_and.reduce([np.frombuffer(mask, np.uint8) for mask in masks])
-    return bytes(common) if common.any() else b""
-
-
 def _accepted(uploads: RoundUploads, screening: Screening) -> list[Upload]:
     return list(compress(uploads.by_worker.values(), (each.outcome != "flagged" for each in screening.verdicts)))
-
-
-def _weighted_uploads(uploads: RoundUploads, screening: Screening) -> list[WeightedUpload] | None:
-    if screening.coefficients is None:
-        return None
-    return [
-        WeightedUpload(payload, upload.job.upload_key(part), float(coefficient) / upload.job.parts)
-        for upload, coefficient in zip(uploads.by_worker.values(), screening.coefficients, strict=True)
-        for part, payload in enumerate(upload.update.parts)
-        if coefficient
-    ]
-
-
-def counted_updates(updates: Floats, screening: Screening) -> list[Floats]:
-    """The updates that may steer the compression rate, each scaled by how much of it counted."""
-    return [
-        update if verdict.weight == 1 else np.float32(verdict.weight) * update
-        for update, verdict in zip(updates, screening.verdicts, strict=True)
-        if verdict.outcome != "flagged"
-    ]
 
 
 def median_metrics(uploads: Iterable[Upload]) -> dict[str, float]:

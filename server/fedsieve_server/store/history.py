@@ -33,6 +33,14 @@ class RefusalRecord(TypedDict):
     times: int
 
 
+class RateRecord(TypedDict):
+    ratio: float  # of float32's bytes to those of one upload and the broadcast, without their framing
+    cost: float  # the share by which the round's compression noise raises the loss
+    blur: float  # its variance, over the median weight's square
+    sensitivity: float  # the cost of noise of variance 1 on every weight
+    measured: bool  # or else the sensitivity is estimated from the model's shapes
+
+
 class RoundRecord(TypedDict):
     format: int
     round: int
@@ -47,6 +55,7 @@ class RoundRecord(TypedDict):
     refused: list[RefusalRecord]
     note: str
     compression: str
+    rate: NotRequired[RateRecord]  # unless the scheme adds no noise
     warning: NotRequired[str]  # only while the compression is costing accuracy
     digest: str
     seconds: dict[str, float]
@@ -178,6 +187,7 @@ class RunTotals:
             "bytes": self.bytes,
             "counted": " and ".join(sorted(self.counted)),
             "compression": self.last["compression"] if self.last else "",
+            "rate": self.last.get("rate") if self.last else None,
             "warning": self.last.get("warning", "") if self.last else "",
             "persistently_flagged": [name for name, worker in self.workers.items() if worker.persistent],
             "notes": self.notes,

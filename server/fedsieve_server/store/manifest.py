@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from fedsieve_common.config.schema import Config
+from fedsieve_common.config.schema import USUAL_RATIO, Config
 from fedsieve_common.errors import ConfigError, StoreError
 from fedsieve_common.files import write_durably
 from fedsieve_common.model.layout import Entry, Layout
@@ -31,7 +31,7 @@ _MAY_CHANGE = (
 class Manifest(BaseModel):
     """The config, the model's layout and the task's digest."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # of the whole folder
     config: dict[str, Any]
     layout: list[Entry]
     frozen_digest: int
@@ -62,6 +62,9 @@ class Manifest(BaseModel):
         # Through the schema, so that a setting newer than the folder has its default.
         before = dict(_flattened(Config.model_validate(stored.config).model_dump(mode="json")))
         now = dict(_flattened(self.config))
+        # Format 1 had no "auto", and wrote its default as a number.
+        if stored.format == 1 and (before["compression.ratio"], now["compression.ratio"]) == (USUAL_RATIO, "auto"):
+            before["compression.ratio"] = "auto"
         changes = [
             f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
             for key in sorted(before.keys() | now.keys())

@@ -27,6 +27,7 @@ _HEADER = struct.Struct("<8sIQQ")  # mark, number of fields, bytes that follow, 
 _NUMBERS = struct.Struct("<QQQ")
 # Bounds the time that resuming takes when steps are tiny.
 _MOST_STEPS_REPLAYED = 256
+_FRAMING_BYTES = 58  # of any message: a TLS record, an HTTP/2 frame, gRPC's prefix and a header
 
 
 class RunStore:
@@ -77,6 +78,9 @@ class RunStore:
         return sum(step.size for step in self._recent.steps[-1:])
 
     def steps_since(self, round_number: int, digest: int) -> Sequence[Step] | None:
+        # A model just built has today's first plan, and a run from the first release began with another.
+        if round_number == 0 and self._recent.base.plan != self._replica.codec.rate.first_plan:
+            return None
         return self._recent.since(round_number, digest)
 
     @asynccontextmanager
@@ -233,9 +237,9 @@ class RecentSteps:
 
     def extended(self, step: Step) -> RecentSteps:
         """A copy with one more step, and as many before it as together are no larger than a snapshot."""
-        size, dropped = self.size + step.size, 0
-        while size > self.snapshot_size and dropped < len(self.steps):
-            size -= self.steps[dropped].size
+        size, dropped = self.size + step.size + _FRAMING_BYTES, 0
+        while size > self.snapshot_size + _FRAMING_BYTES and dropped < len(self.steps):
+            size -= self.steps[dropped].size + _FRAMING_BYTES
             dropped += 1
         return RecentSteps(self.version_after(dropped), self.snapshot_size, (*self.steps[dropped:], step), size)
 
@@ -278,21 +282,13 @@ class Commit:
     def to_fields(self) -> list[bytes]:
         step = self.step
         numbers = _NUMBERS.pack(step.round, step.digest, step.seed)
-        return [
-            numbers,
-            step.payload,
-            step.buffers,
-            step.next_plan,
-            self.line,
-            self.memo,
-            *filter(None, [step.unchanged]),
-        ]
+        return [numbers, step.payload, step.buffers, step.next_plan, self.line, self.memo, step.unchanged, step.plan]
 
     @classmethod
     def from_fields(cls, fields: list[bytes]) -> Self:
-        numbers, payload, buffers, next_plan, line, memo, *unchanged = fields
+        numbers, payload, buffers, next_plan, line, memo, *since_format_2 = fields
         round_number, digest, seed = _NUMBERS.unpack(numbers)
-        return cls(Step(round_number, seed, payload, buffers, next_plan, digest, *unchanged), line, memo)
+        return cls(Step(round_number, seed, payload, buffers, next_plan, digest, *since_format_2), line, memo)
 
 
 def pack_record(fields: Sequence[bytes]) -> list[bytes]:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import grpc
 
 from fedsieve_common.errors import PayloadError
-from fedsieve_common.messages import RefusalKind, Update
+from fedsieve_common.messages import Job, RefusalKind, Update
 from fedsieve_common.wire.frames import (
     CHUNK_BYTES,
     GRPC_PREFIX_BYTES,
     Message,
+    SpooledBody,
     check_chunk,
     job_message,
     parse_frame,
@@ -144,13 +145,19 @@ class Session:
             if not self.is_ready and self._ready is None:
                 self.is_ready = True
                 self._on_change()
-        due = self._transport.jobs.get(self.name)
         if self._finish and not self.was_told_finish and (self._held or not self.wants_model):
             self.was_told_finish = True
             await self._send(Message(pb.Frame(finish=self._finish)))
-        elif due and not due.sent and self.is_ready and self._held and self._held[0] == due.job.round - 1:
-            due.sent = True
-            await self._send(job_message(due.job))
+        elif self._held and (job := self._take_job(self._held[0])):
+            await self._send(job_message(job))
+
+    def _take_job(self, held_round: int) -> Job | None:
+        """The job that a worker with this round's model is due, which then counts as sent."""
+        due = self._transport.jobs.get(self.name)
+        if not (due and not due.sent and self.is_ready and held_round == due.job.round - 1):
+            return None
+        due.sent = True
+        return due.job
 
     async def _match_model(self, ready: pb.Ready) -> tuple[int, int] | None:
         """Sends the frozen tensors if the worker's differ. None if its layout differs, which it is told."""
@@ -171,7 +178,7 @@ class Session:
                 await self._send(snapshot_message(version, chunks, size))
             return version.round, version.digest
         for step in steps:
-            await self._send(step_message(step))
+            await self._send(step_message(step, self._take_job(step.round)))
             held = step.round, step.digest
         return held
 
@@ -204,7 +211,7 @@ class FrameReader:
         self._jobs = jobs
         self._last_answered = 0
         self._header: pb.Update | None = None
-        self._chunks: list[bytes] = []
+        self._body: bytes | SpooledBody = b""
         self._due = 0
         self._skipping = False
 
@@ -215,7 +222,7 @@ class FrameReader:
             return Received(self._refuse_answer("malformed", str(error)), solicited=False)
 
     def _take(self, frame: pb.Frame) -> Received:
-        kind = frame.WhichOneof("header")
+        kind = "job" if frame.HasField("job") else frame.WhichOneof("header")
         if kind is None and self._header is not None:
             return self._extend(frame, self._header)
         if kind is None and self._skipping:
@@ -248,15 +255,16 @@ class FrameReader:
             reason = f"its update has {size} bytes, and at most {awaited.size_limit} are due"
             return Received(self._refuse_answer("oversized", reason), solicited=False)
         self._header, self._due = frame.update, size
+        self._body = SpooledBody() if size > CHUNK_BYTES else b""
         return self._extend(frame, frame.update)
 
     def _extend(self, frame: pb.Frame, header: pb.Update) -> Received:
         chunk = check_chunk(frame, self._due)
-        self._chunks.append(chunk)
+        self._body += chunk
         self._due -= len(chunk)
         if self._due:
             return Received(None, True, len(chunk))
-        update = read_update(header, b"".join(self._chunks))
+        update = read_update(header, self._body)
         self._close_job()
         return Received(update, True, len(chunk))
 
@@ -266,7 +274,7 @@ class FrameReader:
         return Refusal(kind, reason, self._close_job())
 
     def _close_job(self) -> int | None:
-        self._header, self._chunks = None, []
+        self._header, self._body = None, b""
         if not (awaited := self._jobs.awaited(self._worker)):
             return None
         self._jobs.close(self._worker)

@@ -6,7 +6,7 @@ async function unpack(base64) {
 }
 
 const details = (run) =>
-  [run.rounds > 0 && [screeningSection(run), bytesSection(run), workersSection(run), timeSection(run)], settingsSection(run)];
+  [run.rounds > 0 && [screeningSection(run), bytesSection(run), compressionSection(run), workersSection(run), timeSection(run)], settingsSection(run)];
 
 function oneRun(run) {
   return [notices(run), run.rounds > 0 && [figures(run), learningSection([run])], details(run)];

@@ -44,8 +44,24 @@ function bytesSection(run) {
   const downloads = bytes.model_down > 0 && ` Without model downloads, ${saving(bytes.dense, moved(bytes) - bytes.model_down)} fewer.`;
   return section("bytes", "Bytes", soft(where, downloads),
     meters([...direction("up"), ...direction("down")]),
-    html("div", { class: "grid" }, stackedChart("Bytes a round", timeline.ends, layers, byteSize), titled("By kind", shares(layers, byteSize))),
-    run.compression && soft(`In the last round: ${run.compression}`));
+    html("div", { class: "grid" }, stackedChart("Bytes a round", timeline.ends, layers, byteSize), titled("By kind", shares(layers, byteSize))));
+}
+
+/** Each of the timeline's rates is [round, ratio, cost, whether that cost was measured]. */
+function compressionSection(run) {
+  const { rates } = run.timeline, last = run.compression && `In the last round: ${run.compression}.`;
+  if (!rates.length) return section("compression", "Compression", soft(last));
+  const rounds = { low: 0, high: rates.at(-1)[0], format: whole, integers: true };
+  const chart = (title, column, format, logarithmic) => {
+    const points = rates.map((rate) => [rate[0], rate[column]]), values = points.map(([, value]) => value);
+    const describe = (index) => `${format(values[index])} in round ${whole(points[index][0])}`;
+    const scale = { low: logarithmic ? least(values) : 0, high: most(values), format, pad: 0.05, warp: logarithmic ? LOGARITHMIC : PLAIN };
+    return lineChart(title, [{ colour: run.colour, points, describe }], rounds, scale);
+  };
+  return section("compression", "Compression", soft(last),
+    html("div", { class: "grid" },
+      chart("Ratio of the payloads (log)", 1, (ratio) => `${number(ratio, 3)}×`, true),
+      chart(`Rise in loss from a round's noise, ${rates.at(-1)[3] ? "measured" : "estimated"}`, 2, (cost) => `${number(100 * cost, 2)}%`)));
 }
 
 function timeSection(run) {
