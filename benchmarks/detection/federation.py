@@ -19,7 +19,8 @@ from fedsieve_common.seeds import job_seed, round_seed
 from fedsieve_common.task import Task
 from fedsieve_server.detection.interface import Cohort, Reference, Screening, make_rule
 from fedsieve_server.rounds.global_model import NoiseMeter, RoundReference, load_samples
-from fedsieve_server.rounds.rate_control import RateControl, step_energy
+from fedsieve_server.rounds.rate_control import RateControl
+from fedsieve_server.rounds.round import step_energy
 from fedsieve_server.store.history import RateRecord
 
 
@@ -91,9 +92,7 @@ class Federation:
             cost = self._meter.cost(noise, key) if noise else None
             energy = step_energy(updates, screening, distortion, gain=1.0)
             measured = None if cost is None else cost / noise
-            plan, self._rate = self._control.steer(
-                plan, energy, replica.weights, measured, self._rate, distortion.ratio
-            )
+            plan, self._rate = self._control.steer(plan, energy, measured, self._rate, distortion.ratio)
         replica.apply(Step(self.round, key.seed, codec.downlink.encode(Aggregate(screening.aggregate), key), b"", plan))
         self.trainer.forget()
 

@@ -292,7 +292,7 @@ def fit(
     try:
         for part, delta in enumerate(local_update(trainer, job, state)):
             parts.append(trainer.codec.uplink.encode(delta.weights, job.upload_key(part)))
-            unchanged.append(trainer.replica.unchanged.find(delta.weights))
+            unchanged.append(trainer.replica.unchanged_by(delta.weights))
             changes.append(BufferChange(delta.buffers, delta.counters, delta.replaced))
             returned.append(delta.returned)
         buffers = trainer.replica.buffer_codec.encode(mean_change(changes)) if trainer.layout.buffers else b""

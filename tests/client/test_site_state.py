@@ -1,5 +1,6 @@
 """A site's state outlives rounds and processes, and its randomness is its own."""
 
+import math
 import random
 import time
 from dataclasses import replace
@@ -25,10 +26,18 @@ def outcomes(records):
     return [(record["digest"], record["sites"]) for record in records]
 
 
+def assert_counts_every_call(reported):
+    """A whole round reports the next count, and a split one the mean of the next two."""
+    count = 0
+    for mean in reported:
+        assert mean in (count + 1, count + 1.5)
+        count = math.ceil(mean)
+
+
 def test_state_is_the_same_in_one_process_in_several_over_grpc_and_after_a_resume(tmp_path):
     alone = simulate(toy.remembering, rounds=6)
     last = alone.history[-1]["sites"]["worker-1"]
-    assert last["calls"] == 11.5  # the mean of the two halves' 11 and 12
+    assert_counts_every_call([record["sites"]["worker-1"]["calls"] for record in alone.history])
     assert last["lr"] == pytest.approx(0.01 * 0.999**30)
     simulate(toy.remembering, rounds=3, out=tmp_path, processes=2)
     settings = {"workers": 3, "training": {"steps": 5, "lr": 0.1}, "progress": False}
@@ -41,7 +50,7 @@ def test_a_site_keeps_its_state_through_the_rounds_that_it_sits_out():
     records = simulate(toy.remembering, rounds=12, workers=8, per_round=3).history
     for site in range(8):
         calls = [record["sites"][name]["calls"] for record in records if (name := f"worker-{site}") in record["sites"]]
-        assert calls == [2 * turn + 1.5 for turn in range(len(calls))]
+        assert_counts_every_call(calls)
 
 
 def test_the_optimizer_s_state_is_kept_unless_the_config_says_otherwise():

@@ -1,5 +1,6 @@
 """A host: one model that plays any number of simulated workers in turn. An engine runs the hosts."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -108,3 +109,17 @@ class Host:
         if len(self._sites) > _LOADED_SITES:
             del self._sites[next(iter(self._sites))]
         return answer
+
+
+class InlineEngine:
+    """The engine of one host, in the calling process."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def hosts(self) -> Sequence[int]:
+        await asyncio.sleep(0)  # `work` never yields, and Ctrl-C arrives as a cancellation
+        return [0]
+
+    async def work(self, host: int, request: HostRequest) -> HostReply:
+        return self._host.work(request)

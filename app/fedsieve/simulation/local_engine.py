@@ -11,7 +11,7 @@ import torch
 
 from fedsieve.launch.process_pool import ProcessPool
 from fedsieve.run_spec import RunSpec
-from fedsieve.simulation.host import Engine, Host, HostReply, HostRequest
+from fedsieve.simulation.host import Engine, Host, HostReply, HostRequest, InlineEngine
 from fedsieve_common.errors import RunError
 
 
@@ -19,7 +19,7 @@ from fedsieve_common.errors import RunError
 async def inline_engine(spec: RunSpec) -> AsyncIterator[Engine]:
     threads = torch.get_num_threads()
     try:
-        yield _InlineEngine(Host(spec))
+        yield InlineEngine(Host(spec))
     finally:
         torch.set_num_threads(threads)
 
@@ -31,18 +31,6 @@ async def process_engine(spec: RunSpec, pool: ProcessPool) -> AsyncIterator[Engi
         yield engine
     finally:
         engine.waiters.shutdown(wait=False)  # they wake when the pool ends its processes
-
-
-class _InlineEngine:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    async def hosts(self) -> Sequence[int]:
-        await asyncio.sleep(0)  # `work` never yields, and Ctrl-C arrives as a cancellation
-        return [0]
-
-    async def work(self, host: int, request: HostRequest) -> HostReply:
-        return self._host.work(request)
 
 
 class _ProcessEngine:

@@ -134,7 +134,7 @@ class Quantizer:
 
     @property
     def error(self) -> float:
-        return (1.3 if self._uses_trellis else 2.0) / (4**self.bits - 1.0)  # a fit to docs/compression.md's table
+        return (1.3 if self._uses_trellis else 2.0) / (4.0**self.bits - 1)  # a fit to docs/compression.md's table
 
     def length(self, size: int) -> int:
         return 4 * block_count(padded(size)) + padded(size) * self.bits // 8
@@ -199,7 +199,7 @@ class ShortCoder:
 
     @property
     def error(self) -> float:
-        return 1 / self._levels**2  # a sixth of the squared spacing, with the bound at √6 deviations
+        return 1.5 / self._levels**2  # a sixth of the squared spacing, with the bound at 3 deviations
 
     def length(self, size: int) -> int:
         return 2 + -(-size * self.bits // 8)

@@ -227,6 +227,8 @@ class BoundBuffers:
 
     def change(self) -> BufferChange:
         """What has changed since `load`."""
+        if not self._views:
+            return BufferChange(self._loaded[0], self._loaded[1])
         replaced = {}
         for home, _, loaded, trained in self._views:
             if (tensor := home.get().cpu()).shape != loaded.shape:

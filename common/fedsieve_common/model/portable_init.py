@@ -65,12 +65,12 @@ def _draw(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     options = {key: value for key, value in kwargs.items() if key != "generator"}
     if "out" in kwargs:
         return func(*args, **kwargs)
-    makers = {"randn": torch.empty, "randn_like": torch.empty_like}
+    makers: dict[str, Any] = {"randn": torch.empty, "randn_like": torch.empty_like}
     tensor = makers[name](*args, **options) if name in makers else args[0]
     is_normal = name != "uniform_"
     if not _is_plain(tensor) or (is_normal and (tensor.numel() < _BLOCK or not tensor.is_contiguous())):
         return func(*args, **kwargs)
-    first, second = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+    first, second = list(args[1:]) + [0.0, 1.0][len(args) - 1 :]  # the bounds, or the mean and the deviation
     tensor.uniform_(generator=kwargs.get("generator"))
     if not is_normal:
         low, high = torch.tensor([first, second], dtype=torch.float32)

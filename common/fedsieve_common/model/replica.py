@@ -17,7 +17,7 @@ from fedsieve_common.files import Blob
 from fedsieve_common.messages import ModelVersion, Step
 from fedsieve_common.model.buffers import BufferCodec, buffer_sizes
 from fedsieve_common.model.layout import Entry, Layout
-from fedsieve_common.model.unchanged import UnchangedWeights
+from fedsieve_common.model.unchanged import Unchanged, UnchangedWeights
 
 _CHUNK = 1 << 15  # temporaries of this many values stay in the cache
 _STATE_VECTORS = {"sgd": 0, "momentum": 1, "adam": 2}
@@ -32,6 +32,7 @@ class Replica:
     def __init__(self, layout: Layout, settings: WorkerSettings) -> None:
         self.codec = make_codec(settings.compression, layout.shapes)
         self.round = 0
+        self._digest: int | None = None
         self.plan = self.codec.rate.first_plan
         self.weights = np.empty(layout.size, np.float32)
         self.optimizer = ServerOptimizer(settings.server, layout.size)
@@ -43,6 +44,7 @@ class Replica:
 
     def apply(self, step: Step) -> None:
         """Takes one round's broadcast."""
+        self._digest = None
         self.optimizer.step(self.weights, partial(self._add_step, step), step.round)
         if step.buffers:
             change = self.buffer_codec.decode(step.buffers)
@@ -52,6 +54,12 @@ class Replica:
                 self._replace_buffers(change.replaced)
             self.buffers[self._variances & (self.buffers < 0)] = 0
         self.round, self.plan = step.round, step.next_plan
+
+    def unchanged_by(self, update: Floats) -> Unchanged | None:
+        """What an update leaves as it is. A look at the start of each row rules out most dense ones."""
+        if self._exact or not (self.unchanged.pristine.size or (update[self.unchanged.row_starts] == 0).any()):
+            return None
+        return self.unchanged.find(update != 0)
 
     def buffer_views(self) -> dict[str, NDArray[Any]]:
         """Each buffer's part of the flat vectors, by name."""
@@ -75,14 +83,17 @@ class Replica:
         return sum(map(len, self.sections()))
 
     def digest(self) -> int:
-        return digest_of(self.sections())
+        """It is worked out once for each step or snapshot, however often it is asked for."""
+        if self._digest is None or not self.round:
+            self._digest = digest_of(self.sections())
+        return self._digest
 
     def version(self) -> ModelVersion:
         return ModelVersion(self.round, self.digest(), self.plan)
 
     def write_at(self, offset: int, chunk: Blob) -> None:
         """Copies in the next part of a snapshot; `adopt` completes it."""
-        rest = memoryview(chunk)
+        rest, self._digest = memoryview(chunk), None
         for section in self.sections()[:2]:
             target = section[offset : offset + len(rest)]
             target[:] = rest[: len(target)]
@@ -107,12 +118,16 @@ class Replica:
         self._shape_buffers(entries)
         self.buffers[:] = np.frombuffer(tail, np.float64, self.buffers.size)
         self.counters[:] = np.frombuffer(tail, np.int64, self.counters.size, self.buffers.nbytes)
-        self.round, self.plan = version.round, version.plan
+        self.round, self.plan, self._digest = version.round, version.plan, version.digest
 
     def _add_step(self, step: Step, target: Floats, scale: float) -> None:
         """Adds the decoded broadcast, but keeps its noise off the weights that no site changed."""
-        with self.unchanged.protecting(step.unchanged, target):
-            self.codec.downlink.apply(step.payload, RoundKey(step.seed, step.plan or self.plan), target, scale)
+        unchanged = self.unchanged.decode(step.unchanged)
+        kept = slice(0) if unchanged is None else self.unchanged.marks(unchanged)
+        before = target[kept]
+        self.codec.downlink.apply(step.payload, RoundKey(step.seed, step.plan or self.plan), target, scale)
+        target[kept] = before
+        self.unchanged.advance(unchanged)
 
     def _shape_buffers(self, entries: tuple[Entry, ...]) -> None:
         """Makes new, unfilled vectors for buffers of these shapes."""

@@ -5,14 +5,13 @@ has changed yet, such as pruned ones, whose set only shrinks. docs/protocol.md h
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from compression import zstd
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from fedsieve_common.arrays import Bools, Floats, Integers, Octets
+from fedsieve_common.arrays import Bools, Integers, Octets
 from fedsieve_common.codecs.interface import Shapes
 from fedsieve_common.errors import PayloadError
 
@@ -32,7 +31,7 @@ class Unchanged(NamedTuple):
 
 
 class UnchangedWeights:
-    """Finds, codes and protects them, for a model of these shapes.
+    """Finds and codes them, for a model of these shapes.
 
     Attributes:
         pristine: The weights that no round so far has changed. It is part of the replica.
@@ -44,7 +43,7 @@ class UnchangedWeights:
         counts = np.array([shape[0] if len(shape) > 1 else 1 for shape in shapes], np.int64)
         self._size, self._row_count, self._is_tracked = int(sizes.sum()), int(counts.sum()), is_tracked
         self._widths: Integers = np.repeat(sizes // counts, counts)
-        self._row_starts: Integers = np.cumsum(self._widths) - self._widths
+        self.row_starts: Integers = np.cumsum(self._widths) - self._widths
         self.packed_size = -(-self._size // 8)
         self._row_bytes = -(-self._row_count // 8)
         self.limit = 1 + self._row_bytes + self.packed_size
@@ -55,12 +54,9 @@ class UnchangedWeights:
         """Takes every weight to be pristine, as before round 1."""
         self.pristine = _packed(np.ones(self._size, np.bool_)) if self._is_tracked else _NO_BITS
 
-    def find(self, update: Floats) -> Unchanged | None:
-        """What a flat update leaves unchanged. A look at the start of each row rules out most dense ones."""
-        if not self._is_tracked or not (self.pristine.size or (update[self._row_starts] == 0).any()):
-            return None
-        changed = update != 0
-        rows = ~np.logical_or.reduceat(changed, self._row_starts)
+    def find(self, changed: Bools) -> Unchanged:
+        """From a mark on each weight that an update changed."""
+        rows = ~np.logical_or.reduceat(changed, self.row_starts)
         return Unchanged(_packed(rows), self.pristine & ~_packed(changed) if self.pristine.size else _NO_BITS)
 
     def encode(self, unchanged: Unchanged | None) -> bytes:
@@ -93,19 +89,16 @@ class UnchangedWeights:
         """What all of the updates left unchanged. That tells a site no more than their dense average would."""
         return self.encode(intersection(map(self.decode, payloads)))
 
-    @contextmanager
-    def protecting(self, payload: bytes, target: Floats) -> Iterator[None]:
-        """Keeps these values of `target` as they are while a step is added, and then takes the step's `pristine`."""
-        if (unchanged := self.decode(payload)) is None:
-            yield
-            self.pristine = _NO_BITS
-            return
-        kept = np.repeat(_unpacked(unchanged.rows, self._row_count), self._widths)
+    def marks(self, unchanged: Unchanged) -> Bools:
+        """A mark on each weight that is unchanged."""
+        marks = np.repeat(_unpacked(unchanged.rows, self._row_count), self._widths)
         if unchanged.pristine.size:
-            kept |= _unpacked(unchanged.pristine, self._size)
-        before = target[kept]
-        yield
-        target[kept], self.pristine = before, unchanged.pristine
+            marks |= _unpacked(unchanged.pristine, self._size)
+        return marks
+
+    def advance(self, unchanged: Unchanged | None) -> None:
+        """Takes note of what a round's step left unchanged."""
+        self.pristine = _NO_BITS if unchanged is None else unchanged.pristine
 
 
 def intersection(parts: Iterable[Unchanged | None]) -> Unchanged | None:

@@ -100,7 +100,7 @@ def build_model(task: Task, seed: int, device: str) -> nn.Module:
         raise ConfigError(f'device = "{device}" is not usable here: {str(error).splitlines()[0]}') from None
     seed_generators(derive_seed(seed, "model"))
     with user_code("model()"):
-        with PortableArithmetic():
+        with PortableArithmetic():  # type: ignore[no-untyped-call]
             model = task.model()
         if not isinstance(model, nn.Module):
             raise TaskError(f"model() returned a {type(model).__name__}; it should return a torch.nn.Module")

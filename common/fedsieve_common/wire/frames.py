@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from tempfile import TemporaryFile
-from typing import Any, Self
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel
@@ -63,9 +63,8 @@ class SpooledBody:
         weakref.finalize(self, self._file.close)
         self._size = 0
 
-    def __iadd__(self, chunk: bytes) -> Self:
+    def append(self, chunk: bytes) -> None:
         self._size += self._file.write(chunk)
-        return self
 
     def __len__(self) -> int:
         return self._size
@@ -179,7 +178,7 @@ def step_message(step: Step, next_job: Job | None = None) -> Message:
         unchanged_size=len(step.unchanged),
         plan=step.plan,
     )
-    frame = pb.Frame(step=header, job=next_job and _job_header(next_job, 0))
+    frame = pb.Frame(step=header, job=_job_header(next_job, 0) if next_job else None)
     return with_body(frame, [step.payload, step.unchanged, step.buffers])
 
 

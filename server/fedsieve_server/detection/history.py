@@ -64,9 +64,9 @@ def split_ages(memos: Sequence[bytes]) -> list[int]:
 class History:
     """The memos of the last `splits` split rounds, and of those between. An unscreened round has an empty one."""
 
-    def __init__(self, memos: Sequence[bytes], splits: int = 1) -> None:
+    def __init__(self, memos: Sequence[bytes], splits: int | None = None) -> None:
         ages = split_ages(memos)
-        memos = memos[-ages[splits - 1] :] if len(ages) >= splits else memos
+        memos = memos[-ages[splits - 1] :] if splits and len(ages) >= splits else memos
         memos = [memo for memo in memos if memo and memo[0] >= _VERSION]
         if any(memo[0] != _VERSION or len(memo) % RECORD.itemsize != _HEAD.size % RECORD.itemsize for memo in memos):
             raise StoreError("the detector's stored history is damaged, or comes from another version of fedsieve")

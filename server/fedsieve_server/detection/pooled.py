@@ -9,12 +9,11 @@ import numpy as np
 from fedsieve_common.arrays import Bools
 from fedsieve_server.detection import reasons
 from fedsieve_server.detection.constants import TELLING
-from fedsieve_server.detection.evidence import Evidence, examine
+from fedsieve_server.detection.evidence import Evidence, benjamini_hochberg, examine, null_quantiles
 from fedsieve_server.detection.geometry import Halves, combine, lowest
 from fedsieve_server.detection.hearing import ExplainedDeviation, hear
 from fedsieve_server.detection.history import CLEARED, DROPPED, HARMFUL, History, split_ages, write_memo
 from fedsieve_server.detection.interface import FEWEST_WORKERS, AggregationRule, Cohort, Outcome, Screening, Verdict
-from fedsieve_server.detection.scores import benjamini_hochberg, null_quantiles
 
 _FIRST_SPLITS = 3
 _SPLIT_EVERY = 6  # rounds, on average
@@ -35,7 +34,9 @@ class BymiPooled(AggregationRule):
         ages = split_ages(memos)
         if len(ages) < _FIRST_SPLITS or ages[0] >= 2 * _SPLIT_EVERY:
             return True
-        return zlib.crc32(memos[-1]) % _SPLIT_EVERY == 0 or not self._history(memos).knows_noise_of(names)
+        # Most cohorts are that of the last split round, which is quick to see.
+        histories = (History(memos[-age:]) for age in (ages[0], self.memory))
+        return zlib.crc32(memos[-1]) % _SPLIT_EVERY == 0 or not any(each.knows_noise_of(names) for each in histories)
 
     def screens_whole(self, memos: Sequence[bytes]) -> bool:
         return bool(split_ages(memos))

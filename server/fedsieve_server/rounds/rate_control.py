@@ -9,15 +9,14 @@ All that is remembered is the last round's record, so a resumed run takes the sa
 import math
 from collections.abc import Sequence
 from statistics import median_high
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fedsieve_common.arrays import Floats
 from fedsieve_common.codecs.interface import Distortion, Rate, Shapes, model_size
 from fedsieve_common.config.schema import Training
-from fedsieve_server.detection.geometry import median, squares
-from fedsieve_server.detection.interface import Screening
+from fedsieve_server.detection.geometry import median
 from fedsieve_server.store.history import RateRecord
 
 FREE_COST = 0.003  # the share by which one round's noise may raise the loss
@@ -40,6 +39,12 @@ class StepEnergy(NamedTuple):
     step: float
     uploads: float  # the sum over the step's terms, each of which is rounded on its own
 
+    @classmethod
+    def of(cls, aggregate: float, terms: float, distortion: Distortion, gain: float) -> Self:
+        """From the squared lengths of a decoded aggregate and of its terms, which are rounded under `distortion`."""
+        uploads = terms / (1 + distortion.upload_error)
+        return cls(max(aggregate - distortion.upload_error * uploads, 0) * gain**2, uploads * gain**2)
+
     def noise(self, distortion: Distortion) -> float:
         """The squared length of the noise that a plan adds to such a step."""
         rounded = (self.step + distortion.upload_error * self.uploads) * (1 + distortion.step_error)
@@ -47,11 +52,12 @@ class StepEnergy(NamedTuple):
 
 
 class RateControl:
-    def __init__(self, rate: Rate, shapes: Shapes, initial_weights: Floats, training: Training) -> None:
-        self._rate = rate
+    def __init__(self, rate: Rate, shapes: Shapes, weights: Floats, training: Training) -> None:
+        """`weights` are the replica's, which it reads in each round. Now they are those that the run began with."""
+        self._rate, self._weights = rate, weights
         # A weight that starts at zero has no size of its own to compare the noise with.
-        places = np.random.default_rng(0).integers(initial_weights.size, size=_SAMPLED_WEIGHTS)
-        self._sampled = np.unique(places[initial_weights[places] != 0])
+        places = np.random.default_rng(0).integers(weights.size, size=_SAMPLED_WEIGHTS)
+        self._sampled = np.unique(places[weights[places] != 0])
         self._size = model_size(shapes)
         mean_fan_in = sum(math.prod(shape) * math.prod(shape[1:]) for shape in shapes) / self._size
         self._unmeasured = RateRecord(
@@ -72,13 +78,7 @@ class RateControl:
         return float(np.float32(min(max(FREE_COST, last["cost"]) / last["sensitivity"], 1e30)))
 
     def steer(
-        self,
-        plan: bytes,
-        energy: StepEnergy,
-        weights: Floats,
-        measured: float | None,
-        last: RateRecord | None,
-        ratio: float,
+        self, plan: bytes, energy: StepEnergy, measured: float | None, last: RateRecord | None, ratio: float
     ) -> tuple[bytes, RateRecord]:
         """The next plan, and this round's record. `measured` is the sensitivity, if this round has measured it."""
         distortion, last = self._rate.distortion(plan), last or self._unmeasured
@@ -90,7 +90,7 @@ class RateControl:
             sensitivity = _short(max(sensitivity, _LEAST_SENSITIVITY * self._unmeasured["sensitivity"]))
 
         # The blur is against the weights as two such steps will leave them, since large steps overwrite the noise.
-        typical = median(np.square(weights[self._sampled], dtype=np.float64)) if len(self._sampled) else 0
+        typical = median(np.square(self._weights[self._sampled], dtype=np.float64)) if len(self._sampled) else 0
 
         def record(of: Distortion) -> RateRecord:
             noise = energy.noise(of) / self._size
@@ -112,18 +112,6 @@ class RateControl:
         if record is None or _excess(record) <= _HARMFUL or (self._choices and next_plan != plan):
             return ""
         return 'at this rate the noise costs accuracy; leave compression.ratio at "auto", or lower it or training.lr'
-
-
-def step_energy(updates: Floats, screening: Screening, distortion: Distortion, gain: float) -> StepEnergy:
-    """From the cohort's coordinates, of which only those count that went into the step."""
-    workers, parts, _ = updates.shape
-    coefficients = screening.coefficients
-    if coefficients is None:
-        return StepEnergy(step := float(squares(screening.aggregate[None])[0]) * gain**2, step)
-    lengths = squares(updates.reshape(workers * parts, -1)).reshape(workers, parts).sum(axis=1)
-    uploads = float((coefficients / parts) ** 2 @ lengths) / (1 + distortion.upload_error)
-    step = max(float(squares(screening.aggregate[None])[0]) - distortion.upload_error * uploads, 0)
-    return StepEnergy(step * gain**2, uploads * gain**2)
 
 
 def agreed_cost(costs: Sequence[float | None]) -> float | None:

@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsieve_common.arrays import Bools, Doubles
-from fedsieve_common.codecs.interface import Aggregate, RoundKey
+from fedsieve_common.arrays import Bools, Doubles, Floats
+from fedsieve_common.codecs.interface import Aggregate, Distortion, RoundKey
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import PayloadError, RunError
 from fedsieve_common.messages import Job, Step
 from fedsieve_common.model.replica import Replica, digest_of
 from fedsieve_common.seeds import derive_seed, round_seed
 from fedsieve_common.text import name_list
+from fedsieve_server.detection.geometry import squares
 from fedsieve_server.detection.interface import AggregationRule, Cohort, Screening
 from fedsieve_server.rounds.buffer_averaging import average_buffers
 from fedsieve_server.rounds.collection import (
@@ -30,7 +31,7 @@ from fedsieve_server.rounds.collection import (
     widened,
 )
 from fedsieve_server.rounds.global_model import GlobalModel, RoundReference, TrustedSamples
-from fedsieve_server.rounds.rate_control import RateControl, agreed_cost, step_energy
+from fedsieve_server.rounds.rate_control import RateControl, StepEnergy, agreed_cost
 from fedsieve_server.rounds.recorder import Recorder, RoundResult
 from fedsieve_server.store.history import RateRecord, RoundRecord, to_line
 from fedsieve_server.store.run_store import RunStore
@@ -171,7 +172,7 @@ class Rounds:
         """Applies the step to the coordinator's replica, and returns it with the digest that results."""
         self._replica.apply(step)
         with np.errstate(over="ignore", invalid="ignore"):
-            if not np.isfinite(self._replica.weights.sum()):
+            if not np.isfinite(self._replica.weights @ self._replica.weights):
                 raise PayloadError("the weights are not finite")
         return replace(step, digest=self._replica.digest())
 
@@ -206,9 +207,7 @@ def aggregate(
     if distortion := replica.codec.rate.distortion(job.key.plan):
         energy = step_energy(uploads.coordinates, screening, distortion, replica.optimizer.gain(job.round))
         ratio = 2 * replica.weights.nbytes / (parts_size_limit(replica, job) + len(payload))
-        plan, rate = state.rate_control.steer(
-            job.key.plan, energy, replica.weights, measure(screening), state.rate, ratio
-        )
+        plan, rate = state.rate_control.steer(job.key.plan, energy, measure(screening), state.rate, ratio)
 
     notes, buffers, accepted = [screening.note], b"", _accepted(uploads, screening)
     if capped:
@@ -232,6 +231,16 @@ def aggregate(
     screening = replace(screening, note="; ".join(filter(None, notes)))
     memos = tuple(deque((*state.memos, screening.memo), maxlen=state.rule.memory))
     return step, screening, replace(state, memos=memos, rate=rate)
+
+
+def step_energy(updates: Floats, screening: Screening, distortion: Distortion, gain: float) -> StepEnergy:
+    """Only the updates that went into the step count, each as much as it did there."""
+    workers, parts, _ = updates.shape
+    terms = total = float(squares(screening.aggregate[None])[0])
+    if screening.coefficients is not None:
+        lengths = squares(updates.reshape(workers * parts, -1)).reshape(workers, parts).sum(axis=1)
+        terms = float((screening.coefficients / parts) ** 2 @ lengths)
+    return StepEnergy.of(total, terms, distortion, gain)
 
 
 def _weights(uploads: RoundUploads, config: Config, trusted: Bools) -> tuple[Doubles, list[str]]:

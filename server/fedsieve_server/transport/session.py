@@ -260,7 +260,10 @@ class FrameReader:
 
     def _extend(self, frame: pb.Frame, header: pb.Update) -> Received:
         chunk = check_chunk(frame, self._due)
-        self._body += chunk
+        if isinstance(self._body, SpooledBody):
+            self._body.append(chunk)
+        else:
+            self._body = chunk
         self._due -= len(chunk)
         if self._due:
             return Received(None, True, len(chunk))

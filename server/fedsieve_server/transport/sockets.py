@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import stat
 import struct
 import sys
 import time
@@ -11,8 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 from urllib.parse import unquote
-
-import psutil
 
 from fedsieve_common.wire.address import Address
 from fedsieve_server.ledger import Traffic
@@ -112,7 +111,7 @@ class ConnectionTable:
         self._find_new_sockets()
         waiting = self._unauthenticated
         for connection in self.connections:
-            # The kernel's list can miss a socket while others come and go.
+            # A search can miss a socket, for want of a descriptor.
             connection.socket = connection.socket or waiting.pop(connection.peer, None)
         hosts = Counter(peer.host for peer in waiting)
         queue = sorted(waiting, key=lambda peer: (-hosts[peer.host], waiting[peer].since))
@@ -133,14 +132,14 @@ class ConnectionTable:
         self._sockets.pop(found.inode, None)
 
     def _find_new_sockets(self) -> None:
-        with suppress(OSError, psutil.Error):  # out of descriptors, say; the next call tries again
-            for listed in psutil.Process().net_connections("tcp") if HAS_SOCKET_COUNTS else ():
-                if listed.raddr and listed.laddr.port == self._port:
-                    with suppress(OSError):  # it has closed meanwhile
-                        self._adopt(listed.fd)
+        # The process's own descriptors, since the kernel's table of connections takes milliseconds to read.
+        with suppress(OSError):  # out of descriptors, say; the next call tries again
+            for descriptor in map(int, os.listdir("/proc/self/fd")) if HAS_SOCKET_COUNTS else ():  # noqa: PTH208
+                with suppress(OSError):  # it has closed meanwhile, or it only listens
+                    self._adopt(descriptor)
 
     def _adopt(self, descriptor: int) -> None:
-        if os.fstat(descriptor).st_ino in self._sockets:
+        if not stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode) or status.st_ino in self._sockets:
             return
         # gRPC may have reused the descriptor since it was listed, so the copy itself says what it is.
         with socket.socket(fileno=socket.dup(descriptor)) as copy:

@@ -44,6 +44,23 @@ def test_it_shows_curves_verdicts_bytes_and_time(show, folder, width):
     assert "screening\n1.5 s" in page.inner_text("#time").replace("\n\n", "\n")
 
 
+def test_it_plots_the_ratio_and_its_cost(show, tmp_path):
+    rates = [{"ratio": 2.0**n, "cost": n / 1000, "blur": 0, "sensitivity": 1, "measured": True} for n in range(1, 6)]
+    page = show(
+        make_folder(
+            tmp_path / "run", [make_record(n, names_of(3), set(), rate=rate) for n, rate in enumerate(rates, 1)]
+        )
+    )
+    assert page.locator("#compression h3").all_inner_texts() == [
+        "Ratio of the payloads (log)",
+        "Rise in loss from a round's noise, measured",
+    ]
+    for line in page.locator("#compression polyline").all():
+        heights = [float(point.split(",")[1]) for point in line.get_attribute("points").split()]
+        assert heights == pytest.approx([heights[0] + n * (heights[4] - heights[0]) / 4 for n in range(5)], abs=0.2)
+        assert heights[0] > heights[4] + 100
+
+
 def test_a_click_on_the_map_opens_that_rounds_scores(show, folder):
     page = show(folder)
     assert "9 kept, 1 flagged. Threshold 2.5" in page.inner_text("#round")

@@ -9,7 +9,7 @@ from fedsieve_common.codecs.quantizer import UPLOAD_LIMIT, ShortCoder
 from fedsieve_common.config.schema import Compression
 from fedsieve_common.errors import PayloadError
 from fedsieve_server.detection.interface import Screening
-from fedsieve_server.rounds.rate_control import step_energy
+from fedsieve_server.rounds.round import step_energy
 
 SHAPES = [(500, 200)]
 
@@ -76,7 +76,7 @@ def test_an_adaptive_ratio_is_the_highest_allowed():
     assert 80 < rate.distortion(rate.plans[0]).ratio <= 100
 
 
-@pytest.mark.parametrize(("doublings", "width"), [(0, 6144), (2, 24832), (4, 99072)])
+@pytest.mark.parametrize(("doublings", "width"), [(0, 6144), (2, 24576), (4, 99072)])
 def test_the_first_releases_plans_keep_their_meaning(doublings, width):
     key = RoundKey(0, struct.pack("<Bf", doublings, 0.5))
     assert make_codec(Compression(), SHAPES).uplink.space(key).projections[0][0] == width

@@ -24,21 +24,20 @@ def test_a_step_spares_the_rows_of_this_round_and_the_weights_of_every_round(see
     for _ in range(6):
         density = generator.choice([0, 0.05, 0.5, 1])
         updates = (generator.random((3, SIZE)) < density) & (generator.random((3, 47)) < 0.4)[:, rows]
-        payloads = [tracker.encode(tracker.find(update.astype(np.float32))) for update in updates]
+        payloads = [tracker.encode(tracker.find(update)) for update in updates]
         assert max(map(len, payloads)) <= tracker.limit
-        target, changed = np.zeros(SIZE, np.float32), updates.any(axis=0)
-        with tracker.protecting(tracker.common(payloads), target):
-            target += 1
+        common, changed = tracker.decode(tracker.common(payloads)), updates.any(axis=0)
+        marks = np.zeros(SIZE, bool) if common is None else tracker.marks(common)
+        tracker.advance(common)
         never &= ~changed
-        assert np.array_equal(target == 0, never | (np.bincount(rows, changed) == 0)[rows])
+        assert np.array_equal(marks, never | (np.bincount(rows, changed) == 0)[rows])
 
 
 def test_a_dense_update_costs_no_byte_and_a_steady_mask_one():
-    tracker, update = UnchangedWeights([(300, 300)], True), np.ones(90_000, np.float32)
+    tracker, update = UnchangedWeights([(300, 300)], True), np.ones(90_000, bool)
     assert tracker.encode(tracker.find(update)) == b""
     update[np.random.default_rng(0).random(90_000) < 0.5] = 0
-    with tracker.protecting(tracker.encode(tracker.find(update)), update):
-        pass
+    tracker.advance(tracker.find(update))
     assert len(tracker.encode(tracker.find(update))) == 1
 
 

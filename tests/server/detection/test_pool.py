@@ -8,11 +8,10 @@ import pytest
 from fedsieve import Detector
 from fedsieve_common.config.schema import Detection
 from fedsieve_common.errors import StoreError
-from fedsieve_server.detection.evidence import examine
+from fedsieve_server.detection.evidence import benjamini_hochberg, examine, null_quantiles
 from fedsieve_server.detection.geometry import Halves
 from fedsieve_server.detection.history import History
 from fedsieve_server.detection.interface import make_rule
-from fedsieve_server.detection.scores import benjamini_hochberg, null_quantiles
 from tests.support.cohorts import (
     SHIFT,
     SIZE,
@@ -134,6 +133,6 @@ def test_memos_of_the_first_release_are_passed_over_and_unknown_ones_refused():
     fresh = rule.screen(cohort, [b""])
     released = struct.pack("<Bdd8f", 1, 1.0, 0.0, *[1.0] * 8)
     assert rule.screen(cohort, [released]).verdicts == fresh.verdicts
-    for damaged in (b"\x03" + fresh.memo[1:], fresh.memo[:-1]):
+    for damaged in (b"\x04" + fresh.memo[1:], fresh.memo[:-1]):
         with pytest.raises(StoreError, match="another version"):
             rule.screen(cohort, [damaged])

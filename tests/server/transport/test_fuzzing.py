@@ -13,7 +13,7 @@ import psutil
 from safetensors.torch import load_file
 
 from fedsieve_client.worker import Disconnected
-from fedsieve_common.wire.frames import answer_message, parse_frame
+from fedsieve_common.wire.frames import answer_message, parse_frame, read_job
 from fedsieve_common.wire.invite import Invite
 from fedsieve_proto import fedsieve_pb2 as pb
 from tests.support.processes import history, summary
@@ -35,7 +35,7 @@ def mutant(generator, update, ready):
     """A well-formed answer to the open job, spoilt as bytes, spoilt as fields, or swapped for another message."""
     frame = parse_frame(next(answer_message(update).frames()))
     raw, body, odd = bytearray(frame.SerializeToString()), bytearray(frame.body), generator.choice(ODD_NUMBERS)
-    match generator.randrange(12):
+    match generator.randrange(14):
         case 0 | 1:
             for _ in range(generator.randint(1, 8)):
                 raw[generator.randrange(generator.choice((16, len(raw))))] = generator.randrange(256)
@@ -43,7 +43,9 @@ def mutant(generator, update, ready):
         case 2:
             return bytes(raw[: generator.randrange(len(raw))]) + generator.randbytes(generator.randrange(9))
         case 3 | 4:
-            struct.pack_into("<f", body, generator.choice((0, len(update.parts[0]))), generator.choice(ODD_FLOATS))
+            struct.pack_into(
+                "<f", body, generator.choice((0, sum(map(len, update.parts[:-1])))), generator.choice(ODD_FLOATS)
+            )
             frame.body = bytes(body)
         case 5:
             frame.body = generator.randbytes(len(body))
@@ -57,6 +59,13 @@ def mutant(generator, update, ready):
             frame.ClearField("update")
         case 10:
             getattr(frame, generator.choice(("welcome", "snapshot", "job", "step", "finish", "failure"))).SetInParent()
+        case 12:
+            frame.update.unchanged_size, frame.body = (
+                9,
+                frame.body + generator.choice((b"\0", b"\1")) + generator.randbytes(8),
+            )
+        case 13:
+            frame.update.noise_cost = generator.choice(ODD_FLOATS)
         case 11 if generator.random() < 0.05:
             frame = pb.Frame(ready=ready if generator.random() < 0.7 else pb.Ready(round=odd))
     return frame.SerializeToString()
@@ -64,13 +73,15 @@ def mutant(generator, update, ready):
 
 async def fuzz_one_connection(invite, generator, budget):
     """Single mutants keep in step with the rounds and so reach the decoder; a burst overruns into later rounds."""
-    scripted, update, sent = ScriptedWorker(invite), None, 0
+    scripted, honest, sent = ScriptedWorker(invite), {}, 0
     with suppress(Disconnected, grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError):
         await scripted.get_ready()
         while sent < budget and not (frame := await asyncio.wait_for(scripted.stream.read(), 10)).HasField("mismatch"):
             if frame.HasField("job"):
-                # Any codes under a finite scale decode, so one honest update serves for every round.
-                update = replace(update or scripted.answer(frame.job), round=frame.job.round)
+                # Any codes under a finite scale decode, so one honest update serves for every round of its kind.
+                job = read_job(frame, b"", 0, 0)
+                honest[job.parts] = honest.get(job.parts) or scripted.answer(frame)
+                update = replace(honest[job.parts], round=job.round, unchanged=b"")
                 for _ in range(BURST if generator.random() < 0.1 else 1):
                     await scripted.call.write(mutant(generator, update, scripted.ready))
                     sent += 1
@@ -81,7 +92,7 @@ async def fuzz_one_connection(invite, generator, budget):
 
 @asynchronous
 async def test_no_crash_no_hang_and_no_weight_that_is_not_finite(shell):
-    extra = "deadline = 2\nnetwork.message_rate = 1e9\nevaluate_every = 1000000\nquorum = 3"
+    extra = "deadline = 2\nnetwork.message_rate = 1e9\nevaluate_every = 1000000\nquorum = 3\ncompression.ratio = 256"
     shell.configure(rounds=10**6, workers=4, extra=extra)
     for site in range(3):
         shell.join(shell.invite(f"honest-{site}"))

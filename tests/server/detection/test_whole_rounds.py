@@ -1,0 +1,59 @@
+"""The default rule between its split rounds, when it has only what it remembers of the halves."""
+
+import numpy as np
+import pytest
+
+from fedsieve_common.config.schema import Detection
+from fedsieve_server.detection.interface import make_rule
+from tests.server.detection.test_pool import SHAPES
+from tests.support.cohorts import SHIFT, cohort_of, false_discovery_rate, flagged_rows, honest_halves, share_flagging
+
+
+def whole_rounds(draw, rounds):
+    """The screenings of the whole rounds. `draw(number, is_split)` gives workers × 2 × coordinates."""
+    rule, memos, screenings, names = make_rule(Detection()), [], [], []
+    for number in range(rounds):
+        is_split = rule.splits(names, memos)
+        halves = draw(number, is_split)
+        cohort = cohort_of(halves if is_split else halves.mean(axis=1, keepdims=True))
+        screening, names = rule.screen(cohort, memos), cohort.names
+        memos = [*memos, screening.memo][-rule.memory :]
+        screenings += [] if is_split else [screening]
+    return screenings
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_error_rate_holds_while_the_scale_drifts(shape):
+    screenings = []
+    for seed in range(8):
+        generator = np.random.default_rng(seed)
+        screenings += whole_rounds(lambda number, _, g=generator: 0.9**number * SHAPES[shape](g, 10).swapaxes(0, 1), 50)
+    assert 0.7 < len(screenings) / 400 < 0.85
+    assert share_flagging(screenings) <= 0.1
+
+
+def test_workers_that_are_honest_whenever_they_must_split_are_caught_in_between():
+    generator = np.random.default_rng(0)
+
+    def draw(_number, is_split):
+        halves = honest_halves(generator, 12)
+        halves[:2] += 0 if is_split else 2 * SHIFT
+        return halves
+
+    screenings = whole_rounds(draw, 60)
+    assert share_flagging(screenings, range(2)) > 0.95
+    assert false_discovery_rate(screenings, range(2)) <= 0.1
+
+
+def test_sites_that_differ_are_kept():
+    generator = np.random.default_rng(0)
+    biases = generator.standard_normal((8, 1, 200)) * np.linspace(0.5, 1.5, 8)[:, None, None]
+    assert not any(map(flagged_rows, whole_rounds(lambda *_: honest_halves(generator, 8) + biases, 40)))
+
+
+def test_a_cohort_with_a_newcomer_is_split():
+    generator, rule, memos = np.random.default_rng(0), make_rule(Detection()), []
+    for _ in range(20):
+        memos.append(rule.screen(cohort_of(honest_halves(generator, 5)), memos).memo)
+    assert not all(rule.splits(list("01234"), memos[:count]) for count in range(3, 20))
+    assert all(rule.splits(list("01235"), memos[:count]) for count in range(20))
