@@ -1,52 +1,78 @@
-"""The defaults, screening included, against unscreened float32 FedAvg at equal samples and settings."""
+"""The defaults against plain FedAvg: real processes from a cold start, with the bytes counted at the sockets."""
 
 import os
 from statistics import fmean
 from typing import Any
 
-from benchmarks.compression.runs import Run, train
-from benchmarks.rig.tables import publish
-from benchmarks.rig.yardstick import FEDAVG, UNSCREENED
+import fedsieve
+from benchmarks.compression.models import TASKS
+from benchmarks.rig.tables import publish, times
+from benchmarks.rig.trials import remembered
+from benchmarks.rig.yardstick import FEDAVG, as_yardstick
+from fedsieve.tasks.loading import find_task
+from fedsieve_common.config.schema import Config
 
 SEEDS = (11, 12, 13)
-LSTM: dict[str, Any] = {"task": "text", "workers": 6, "rounds": 50}
-LSTM_STEPS = {"steps": 10, "batch_size": 16}
+ADAM = {"steps": 10, "batch_size": 16, "optimizer": "adam"}
 CASES: dict[str, dict[str, Any]] = {
-    "Fashion-MNIST MLP": {"task": "fashion-mnist", "workers": 20, "rounds": 60},
-    "LSTM, Adam": {**LSTM, "training": {**LSTM_STEPS, "optimizer": "adam", "lr": 0.01, "keep_optimizer": False}},
-    "LSTM, SGD": {**LSTM, "training": {**LSTM_STEPS, "lr": 2.0}},
-    "Fashion-MNIST CNN": {"task": "fashion-mnist-cnn", "workers": 8, "rounds": 40},
+    "Fashion-MNIST MLP of 1.07M": {"task": "wide-mlp", "workers": 6, "rounds": 50},
     "CIFAR-10 CNN": {"task": "cifar10", "workers": 6, "rounds": 40},
-    "CIFAR-10 CNN, longer": {"task": "cifar10", "workers": 6, "rounds": 100},
+    "LSTM, Adam": {"task": "text", "workers": 6, "rounds": 50, "training": ADAM | {"lr": 0.01}},
+    "Transformer, Adam": {"task": "transformer", "workers": 6, "rounds": 40, "training": ADAM | {"lr": 0.003}},
+    "DP-SGD": {"task": "dp-sgd", "workers": 6, "rounds": 30, "training": {"steps": 10, "batch_size": 64, "lr": 0.5}},
+    "Recommender, Adam": {
+        "task": "recommender",
+        "workers": 6,
+        "rounds": 50,
+        "training": {"batch_size": 128, "optimizer": "adam", "lr": 0.03},
+    },
+    "Heart disease": {"task": "heart", "workers": 4, "rounds": 100},
+    "Breast cancer": {"task": "tcga-brca", "workers": 6, "rounds": 100, "training": {"lr": 0.5}},
 }
+FOLDERS = {"cifar10": "cifar10-subset", "heart": "real-sites/heart", "tcga-brca": "real-sites/tcga-brca"}
 
 
-def over_seeds(case: dict[str, Any], **changes: Any) -> list[Run]:
-    return [train(**case, **changes, seed=seed, evaluate_every=10) for seed in SEEDS]
+def trial(case: str, arm: str, seed: int) -> dict[str, float]:
+    """The arms are the `defaults`, and plain FedAvg with its optimizer's state `kept` or `fresh`."""
+    settings = CASES[case] | {"seed": seed, "evaluate_every": 1000}
+    if folder := FOLDERS.get(settings["task"]):
+        settings["data"] = {"path": f"{os.environ['FEDSIEVE_TEST_DATA']}/{folder}"}
+    config = Config.model_validate(settings)
+    name, path, for_workers = settings.pop("task"), config.data.path, config.for_workers()
+    task = TASKS[name](for_workers, path) if name in TASKS else find_task(name, path)(for_workers)
+    if arm != "defaults":
+        task = as_yardstick(task, seed) if task.test_data else task
+        settings |= FEDAVG | {"training": settings.get("training", {}) | {"keep_optimizer": arm == "kept"}}
+    result = fedsieve.run(task, processes=1, progress=False, **settings)
+    totals = result.summary["bytes"]
+    score = result.metrics.get("accuracy") or result.metrics["concordance"]
+    return {"score": 100 * score, "moved": totals["up"] + totals["down"], "dense": totals["dense"]}
 
 
-def row(name: str, dense: list[Run], compressed: list[Run]) -> list[str]:
-    gaps = [ours.final - theirs.final for ours, theirs in zip(compressed, dense, strict=True)]
-    return [
-        name,
-        *(f"{fmean(run.final for run in runs):.1f}" for runs in (dense, compressed)),
+def row(case: str) -> list[str]:
+    has_state = CASES[case].get("training", {}).get("optimizer") == "adam"
+    arms = ("defaults", "kept", "fresh") if has_state else ("defaults", "kept")
+    ours, *plain = ([remembered(trial, case, arm, seed) for seed in SEEDS] for arm in arms)
+
+    def mean(runs: list[dict[str, float]], key: str) -> float:
+        return fmean(run[key] for run in runs)
+
+    best = max(plain, key=lambda runs: mean(runs, "score"))
+    gaps = [one["score"] - other["score"] for one, other in zip(ours, best, strict=True)]
+    cells = [
+        case,
+        " / ".join(f"{mean(runs, 'score'):.1f}" for runs in plain),
+        f"{mean(ours, 'score'):.1f}",
         f"{fmean(gaps):+.1f} ({min(gaps):+.1f} to {max(gaps):+.1f})",
-        f"{fmean(run.ratio for run in compressed):.0f}×",
-        "yes" if any(run.warned for run in compressed) else "no",
+        times(mean(best, "moved") / mean(ours, "moved")),
+        times(mean(ours, "dense") / mean(ours, "moved")),
     ]
+    print(cells, flush=True)
+    return cells
 
 
 def main() -> None:
     if "FEDSIEVE_TEST_DATA" not in os.environ:
-        raise SystemExit("Set FEDSIEVE_TEST_DATA to the folder that holds cifar10-subset")
-    rows = []
-    for name, case in CASES.items():
-        if case["task"] == "cifar10":
-            case = {**case, "data": {"path": f"{os.environ['FEDSIEVE_TEST_DATA']}/cifar10-subset"}}
-        dense = over_seeds(case, yardstick=True, **FEDAVG)
-        rows.append(row(name, dense, over_seeds(case)))
-        if name == "LSTM, Adam":
-            rows.append(row(f"{name}, `adaptive = false`", dense, over_seeds(case, compression={"adaptive": False})))
-        if name == "CIFAR-10 CNN":
-            rows.append(row(f"{name}, unscreened", dense, over_seeds(case, yardstick=True, detection=UNSCREENED)))
-    publish("accuracy", ["Task", "FedAvg, %", "fedsieve, %", "Difference (seeds)", "Fewer bytes", "Warned"], rows)
+        raise SystemExit("Set FEDSIEVE_TEST_DATA to the folder that holds cifar10-subset and real-sites")
+    header = ["Task", "FedAvg, %", "fedsieve, %", "Difference (seeds)", "Fewer bytes", "Than FedAvg's payload alone"]
+    publish("accuracy", header, [row(case) for case in CASES])

@@ -21,7 +21,6 @@ class Run:
     up: list[int]
     both_ways: list[int]
     ratio: float  # against float32 FedAvg, both ways
-    warned: bool
     detection: dict[str, float]
 
     @property
@@ -46,7 +45,7 @@ def _simulate(settings: dict[str, Any], yardstick: bool) -> dict[str, Any]:
         return asdict(_condensed(fedsieve.simulate(processes=1, progress=False, **settings)))
     except RunError as error:
         print(error)
-        return asdict(Run([], [], [], [], float("nan"), False, {}))
+        return asdict(Run([], [], [], [], float("nan"), {}))
 
 
 def _condensed(result: fedsieve.Result) -> Run:
@@ -60,6 +59,5 @@ def _condensed(result: fedsieve.Result) -> Run:
         up=[up[index] for index in evaluated],
         both_ways=[both_ways[index] for index in evaluated],
         ratio=result.summary["bytes"]["dense"] / both_ways[-1],
-        warned=any("warning" in record for record in history),
         detection=result.summary.get("detection", {}),
     )

@@ -41,7 +41,8 @@ def alarms(shape: str, workers: int, seed: int) -> list[float]:
     rounds = []
     for _ in range(ROUNDS_BY_WORKERS[workers]):
         updates = scale(generator, generator.standard_normal((workers, 2, size), np.float32)) + common
-        rounds.append([errors(screener.screen(updates), ())[0] for screener in screeners])
+        sent = {2: updates, 1: updates.mean(axis=1, keepdims=True)}
+        rounds.append([errors(screener.screen(sent[screener.parts(workers)]), ())[0] for screener in screeners])
     return list(np.mean(rounds, axis=0).tolist())
 
 

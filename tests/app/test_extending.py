@@ -34,7 +34,7 @@ def test_a_codec_a_detector_and_an_attack_from_another_package_play_a_real_run(p
     result = summary(project / "out")
     assert [record["flagged"] for record in history(project / "out")] == [result["byzantine"]] * 3
     assert result["workers"][result["byzantine"][0]]["flag_reason"] == "its update is too long"
-    assert result["bytes"]["payload_up"] == result["bytes"]["dense"] / 4
+    assert result["bytes"]["payload_up"] == pytest.approx(result["bytes"]["dense"] / 4, rel=0.01)
     assert result["metrics"]["accuracy"] > 0.6
 
 

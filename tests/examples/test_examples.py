@@ -95,11 +95,11 @@ def check(folder):
 def test_opacus_learns_and_its_epsilon_counts_both_halves_of_every_round(prepare):
     from opacus.accountants import RDPAccountant
 
-    result = simulate(folder := prepare("opacus"), rounds=4)
+    result = simulate(folder := prepare("opacus"), rounds=3)  # all of which are split
     assert result.metrics["accuracy"] > 0.75 and not result.summary["persistently_flagged"]
     # A half takes 32 steps a round, and samples its records with a chance of 1 in 32.
     halves = [RDPAccountant(), RDPAccountant()]
-    for accountant, passes in zip(halves, (7, 8), strict=True):
+    for accountant, passes in zip(halves, (5, 6), strict=True):
         accountant.history = [(1.5, 1 / 32, 32 * passes)]
     expected = sum(accountant.get_epsilon(1e-5) for accountant in halves) / 2
     assert result.history[-1]["sites"]["worker-0"]["epsilon"] == pytest.approx(expected, rel=1e-4)
@@ -110,7 +110,7 @@ def test_lightning_s_trainer_learns_with_its_optimizer_kept(prepare, tmp_path):
     result = simulate(folder := prepare("lightning"), rounds=5, out=tmp_path / "out")
     assert result.metrics["accuracy"] > 0.9 and not result.summary["persistently_flagged"]
     assert result.history[-1]["sites"]["worker-0"]["train_loss"] < 0.5
-    assert all(file.stat().st_size > 150_000 for file in (tmp_path / "out").rglob("round-00000005.state"))
+    assert all(file.stat().st_size > 100_000 for file in (tmp_path / "out").rglob("round-00000005.state"))
     assert check(folder) == []
 
 

@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 _BLOCK = 16  # torch draws normal values in blocks of this many, and fewer in float64 already
 _CHUNK = 1 << 18  # values at a time, so that a large tensor needs no float64 copy
 _DRAWS = {"uniform_", "normal_", "randn", "randn_like"}
-_RANGES = {"arange", "linspace", "logspace"}
 _PRODUCTS = {"mm", "bmm", "addmm", "mv", "dot", "cumsum", "cumprod", "_weight_norm_interface"}
 
 
@@ -36,8 +35,6 @@ class PortableArithmetic(TorchDispatchMode):
             return _draw(Tensor.normal_, "normal_", (torch.empty(args[2], **kwargs), *args[:2]), generator)
         if name in _DRAWS:
             return _draw(func, name, args, kwargs)
-        if name in _RANGES and "out" not in kwargs and _is_plain(result := func(*args, **kwargs)):
-            return func(*args, **kwargs | {"dtype": torch.float64}).to(result.dtype)
         rounds = {torch.Tag.pointwise, torch.Tag.reduction} & set(func.tags) or name in _PRODUCTS or "linalg_" in name
         floats = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_floating_point()]
         if not (rounds and floats and all(map(_is_plain, floats))) or name == "clone" or kwargs.get("dtype"):

@@ -31,7 +31,6 @@ def varied():
         "normal": torch.normal(1, 0.1, (30, 30)),
         "own": torch.randn(50, generator=torch.Generator().manual_seed(1)),
         "places": torch.sin(torch.arange(100.0)[:, None] * torch.exp(torch.arange(0, 64, 2) * -0.14)),
-        "steps": torch.linspace(0, 0.3, 1000),
     }.items():
         model.register_buffer(name, start)
     return model.state_dict()

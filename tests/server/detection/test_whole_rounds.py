@@ -25,10 +25,10 @@ def whole_rounds(draw, rounds):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_error_rate_holds_while_the_scale_drifts(shape):
     screenings = []
-    for seed in range(8):
+    for seed in range(20):
         generator = np.random.default_rng(seed)
-        screenings += whole_rounds(lambda number, _, g=generator: 0.9**number * SHAPES[shape](g, 10).swapaxes(0, 1), 50)
-    assert 0.7 < len(screenings) / 400 < 0.85
+        screenings += whole_rounds(lambda number, _, g=generator: 0.9**number * SHAPES[shape](g, 10).swapaxes(0, 1), 40)
+    assert 0.7 < len(screenings) / 800 < 0.85
     assert share_flagging(screenings) <= 0.1
 
 
