@@ -12,6 +12,7 @@ SPEED = {
     "rules": "flower.rules:main",
     "compress": "compression.quantizers:speeds",
     "schemes": "compression.schemes:main",
+    "measuring": "compression.measuring:main",
     "screening": "detection.speed:main",
     "hearings": "detection.speed:hearings",
     "kernels": "system.kernels:main",

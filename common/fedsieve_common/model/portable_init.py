@@ -16,7 +16,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 _BLOCK = 16  # torch draws normal values in blocks of this many, and fewer in float64 already
 _CHUNK = 1 << 18  # values at a time, so that a large tensor needs no float64 copy
 _DRAWS = {"uniform_", "normal_", "randn", "randn_like"}
-_PRODUCTS = {"mm", "bmm", "addmm", "mv", "dot", "cumsum", "cumprod", "_weight_norm_interface"}
+# Besides reductions and `linalg`, the operations that are not correctly rounded. Plain arithmetic is, everywhere.
+_INEXACT = {
+    *("exp", "expm1", "log", "log1p", "pow", "rsqrt", "sin", "cos", "tan", "tanh", "sigmoid", "erf", "erfinv"),
+    *("mm", "bmm", "addmm", "mv", "dot", "cumsum", "cumprod", "_weight_norm_interface"),
+}
 
 
 class PortableArithmetic(TorchDispatchMode):
@@ -35,9 +39,10 @@ class PortableArithmetic(TorchDispatchMode):
             return _draw(Tensor.normal_, "normal_", (torch.empty(args[2], **kwargs), *args[:2]), generator)
         if name in _DRAWS:
             return _draw(func, name, args, kwargs)
-        rounds = {torch.Tag.pointwise, torch.Tag.reduction} & set(func.tags) or name in _PRODUCTS or "linalg_" in name
+        if not (name.removesuffix("_") in _INEXACT or torch.Tag.reduction in func.tags or "linalg_" in name):
+            return func(*args, **kwargs)
         floats = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_floating_point()]
-        if not (rounds and floats and all(map(_is_plain, floats))) or name == "clone" or kwargs.get("dtype"):
+        if not (floats and all(map(_is_plain, floats))) or kwargs.get("dtype"):
             return func(*args, **kwargs)
         wide = {id(each): each.double() for each in floats}
         narrow = {id(wide[id(each)]): each for each in floats}

@@ -26,7 +26,7 @@ _HARMFUL = 2.5  # times what is free: a rate that steering cannot lower gets a w
 _RUINOUS = 5.0  # times what is free: the round is played again at a lower ratio
 _SAMPLED_WEIGHTS = 2048
 _MOST_RISE = 2.05  # of the ratio, from one round to the next
-_STEPS_BETWEEN_MEASURES = 40  # a measure takes about as long as one training step or two
+_STEPS_BETWEEN_MEASURES = 50  # a measure takes as long as one or two training steps
 _NEWEST = 0.5  # the weight of a measure in the running sensitivity
 # Without a measure: noise of variance v moves the outputs of a layer of fan-in f by f × v of their own variance.
 _COST_OF_DISTURBANCE = 0.3
@@ -63,7 +63,7 @@ class RateControl:
         self._unmeasured = RateRecord(
             ratio=1, cost=0, blur=0, sensitivity=_COST_OF_DISTURBANCE * mean_fan_in, measured=False
         )
-        self._interval = 2 if training.epochs else -(-_STEPS_BETWEEN_MEASURES // training.steps)
+        self._interval = 3 if training.epochs else -(-_STEPS_BETWEEN_MEASURES // training.steps)
         self._choices = {plan: each for plan in rate.plans if (each := rate.distortion(plan))}
 
     def trial_noise(self, round_number: int, plan: bytes, last: RateRecord | None) -> float:
