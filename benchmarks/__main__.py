@@ -19,6 +19,7 @@ SPEED = {
     "growth": "system.growth:main",
     "commands": "system.commands:main",
     "report": "system.report:main",
+    "memory": "system.memory:main",
     "scale": "system.scale:main",
     "hosts": "system.simulation:main",
     "interfaces": "system.interfaces:main",

@@ -52,8 +52,8 @@ def write_config(folder: Path, task: object, rounds: int, workers: int, extra: s
     return path
 
 
-def fedsieve_cost(workload: Workload, rounds: int) -> Cost:
+def fedsieve_cost(workload: Workload, rounds: int, settings: str = "") -> Cost:
     with TemporaryDirectory() as scratch, lone_host() as host, Processes(workload.environment) as processes:
-        config = write_config(Path(scratch), NOISE_TASK, 10**6, workload.workers)
+        config = write_config(Path(scratch), NOISE_TASK, 10**6, workload.workers, settings)
         processes.start([*host.prefix, *FEDSIEVE, "run", config, "--out", scratch, "--processes", workload.processes])
         return steady_cost(processes, host, rounds)

@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from tempfile import TemporaryFile
-from typing import Any
+from typing import IO, Any
 
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel
@@ -58,8 +57,8 @@ class Message:
 class SpooledBody:
     """A long body in a temporary file, so that a cohort's uploads are never all in memory."""
 
-    def __init__(self) -> None:
-        self._file = TemporaryFile()  # noqa: SIM115
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
         weakref.finalize(self, self._file.close)
         self._size = 0
 

@@ -1,4 +1,4 @@
-"""One round, from the choice of its cohort to its broadcast. `Rounds.play` shows all of it."""
+"""One round, from the choice of its cohort to its broadcast. `Rounds` shows all of it."""
 
 import math
 from collections import deque

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import BinaryIO, Self
+from tempfile import TemporaryFile
+from typing import IO, BinaryIO, Self
 
 from fedsieve_common.errors import PayloadError, StoreError
 from fedsieve_common.files import Blob, write_durably
@@ -82,6 +83,9 @@ class RunStore:
         if round_number == 0 and self._recent.base.plan != self._replica.codec.rate.first_plan:
             return None
         return self._recent.since(round_number, digest)
+
+    def temporary_file(self) -> IO[bytes]:
+        return TemporaryFile(dir=self.folder.state)
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[tuple[ModelVersion, Iterable[bytes], int]]:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import IO, Protocol
 
 from fedsieve_common.files import Blob
 from fedsieve_common.messages import Job, ModelVersion, RefusalKind, Step, Update
@@ -29,6 +29,9 @@ class ModelLog(Protocol):
 
     def steps_since(self, round_number: int, digest: int) -> Sequence[Step] | None:
         """The steps that a replica lacks, or None if it needs a snapshot."""
+
+    def temporary_file(self) -> IO[bytes]:
+        """A file without a name on the run's disk, since the system's temporary folder is often in memory."""
 
     def snapshot(self) -> AbstractAsyncContextManager[tuple[ModelVersion, Iterable[bytes], int]]:
         """The latest model in chunks, which stay readable while later rounds are committed, and its size."""

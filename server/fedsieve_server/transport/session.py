@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import grpc
 
@@ -57,7 +57,7 @@ class Session:
         self.is_ready = False
         self.was_told_finish = False
         self.wants_model = False
-        self.reader = FrameReader(self.name, transport.jobs)
+        self.reader = FrameReader(self.name, transport.jobs, model.temporary_file)
         self._rate_limit = admission.rate_limit
         self._context = context
         self._transport = transport
@@ -205,10 +205,11 @@ class FrameReader:
     It keeps nothing but the update that was asked for, and no more of that than its limit.
     """
 
-    def __init__(self, worker: str, jobs: OpenJobs) -> None:
+    def __init__(self, worker: str, jobs: OpenJobs, temporary_file: Callable[[], IO[bytes]]) -> None:
         self.fatal_cause: str | None = None  # set once the worker has said that it is exiting
         self._worker = worker
         self._jobs = jobs
+        self._temporary_file = temporary_file
         self._last_answered = 0
         self._header: pb.Update | None = None
         self._body: bytes | SpooledBody = b""
@@ -255,7 +256,7 @@ class FrameReader:
             reason = f"its update has {size} bytes, and at most {awaited.size_limit} are due"
             return Received(self._refuse_answer("oversized", reason), solicited=False)
         self._header, self._due = frame.update, size
-        self._body = SpooledBody() if size > CHUNK_BYTES else b""
+        self._body = SpooledBody(self._temporary_file()) if size > CHUNK_BYTES else b""
         return self._extend(frame, frame.update)
 
     def _extend(self, frame: pb.Frame, header: pb.Update) -> Received:

@@ -1,3 +1,4 @@
+import io
 import random
 from dataclasses import replace
 
@@ -33,7 +34,7 @@ def test_an_update_survives_framing(size):
     first, second, buffers, unchanged = cut_up(size, 4)
     update, jobs = Update(7, (first, second), buffers, {"loss": 0.5}, unchanged, noise_cost=0.0), OpenJobs()
     jobs.current["site"] = OpenJob(Job(7, RoundKey(0), 0, 2), size, sent=True)
-    reader = FrameReader("site", jobs)
+    reader = FrameReader("site", jobs, io.BytesIO)
     arrivals = [reader.feed(raw) for raw in answer_message(update).frames()]
     *early, last = (arrival.content for arrival in arrivals)
     assert not any(early)
