@@ -1,7 +1,9 @@
 """The defaults against plain FedAvg: real processes from a cold start, with the bytes counted at the sockets."""
 
 import os
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import fedsieve
@@ -32,18 +34,23 @@ CASES: dict[str, dict[str, Any]] = {
 FOLDERS = {"cifar10": "cifar10-subset", "heart": "real-sites/heart", "tcga-brca": "real-sites/tcga-brca"}
 
 
+def task_of(case: str, arm: str, seed: int) -> fedsieve.Task:
+    config = Config.model_validate(CASES[case] | {"seed": seed})
+    name, settings = config.task, config.for_workers()
+    path = Path(os.environ["FEDSIEVE_TEST_DATA"], FOLDERS[name]) if name in FOLDERS else None
+    task = TASKS[name](settings, path) if name in TASKS else find_task(name, path)(settings)
+    return as_yardstick(task, seed) if arm != "defaults" and task.test_data else task
+
+
 def trial(case: str, arm: str, seed: int) -> dict[str, float]:
     """The arms are the `defaults`, and plain FedAvg with its optimizer's state `kept` or `fresh`."""
     settings = CASES[case] | {"seed": seed, "evaluate_every": 1000}
-    if folder := FOLDERS.get(settings["task"]):
-        settings["data"] = {"path": f"{os.environ['FEDSIEVE_TEST_DATA']}/{folder}"}
-    config = Config.model_validate(settings)
-    name, path, for_workers = settings.pop("task"), config.data.path, config.for_workers()
-    task = TASKS[name](for_workers, path) if name in TASKS else find_task(name, path)(for_workers)
     if arm != "defaults":
-        task = as_yardstick(task, seed) if task.test_data else task
         settings |= FEDAVG | {"training": settings.get("training", {}) | {"keep_optimizer": arm == "kept"}}
-    result = fedsieve.run(task, processes=1, progress=False, **settings)
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, "task.py")
+        file.write_text(f"from {__name__} import task_of\ntask = task_of{case, arm, seed}\n", encoding="utf-8")
+        result = fedsieve.run(**settings | {"task": str(file)}, processes=1, progress=False)
     totals = result.summary["bytes"]
     score = result.metrics.get("accuracy") or result.metrics["concordance"]
     return {"score": 100 * score, "moved": totals["up"] + totals["down"], "dense": totals["dense"]}

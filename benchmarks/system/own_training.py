@@ -156,4 +156,4 @@ def costs() -> None:
         with TemporaryDirectory() as scratch:
             own, *ours = costs_of(*path, Path(scratch))  # type: ignore[call-arg]
         rows.append([name, tables.seconds(own), *(f"{each / own:.2f}×" for each in ours)])
-    tables.publish("own-loop", ["Path", "The user's own loop", "Unscreened", "Screened, in halves"], rows)
+    tables.publish("own-loop", ["Path", "The user's own loop", "A whole round", "A split round"], rows)
