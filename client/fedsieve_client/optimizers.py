@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fedsieve_common.config.schema import Training
 from fedsieve_common.errors import TaskError
@@ -56,8 +57,18 @@ class SiteOptimizers:
         self._task, self._training, self._binding, self._lr, self._parts = task, training, binding, lr, parts
         self._saved = saved
         self._kept: dict[str, Any] = {}
+        self.is_private = False
         self._lengthened: list[Optimizer] = []
         self.hooks = ExitStack()  # to be closed when the part ends
+
+    def watch_for_opacus(self) -> None:
+        """Sets `is_private` if an optimizer steps under Opacus, which marks each parameter with a `summed_grad`."""
+
+        def look(optimizer: Optimizer, *_: object) -> None:
+            groups = optimizer.param_groups
+            self.is_private |= any(hasattr(each, "summed_grad") for group in groups for each in group["params"])
+
+        self.hooks.enter_context(register_optimizer_step_pre_hook(look))
 
     def stepper(self) -> Stepper:
         """The built-in loop's optimizer."""

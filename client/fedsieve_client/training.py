@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -96,8 +95,8 @@ class Trainer:
             binding.guard.set_loose_state(memory.loose)
             seed_generators(seed("training", number))
             with self._at_site(state, "Training"):
-                returned, states = self._train_part(job, number, part, state, transform)
-                kept.append(states)
+                returned, optimizers = self._train_part(job, number, part, state, transform)
+                kept.append(optimizers.states())
                 trained = returned if self._is_model(returned) and returned is not self.model else None
                 trained = self.model if trained is None and binding.guard.is_restructured() else trained
                 loose = binding.take_state(trained) if trained is not None else {}
@@ -105,7 +104,8 @@ class Trainer:
                 local.append(binding.local_tensors())
                 loose |= binding.guard.restore()
             delta.returned = {} if self._is_model(returned) else self._numbers_in(returned)
-            delta.noise_cost = cost
+            # Opacus bounds what training reveals of the site's data, and this figure would be outside that bound.
+            delta.noise_cost = cost = None if optimizers.is_private else cost
             self.check_frozen(now=job.round == self.settings.rounds)
             if number == len(parts) - 1:
                 memory.local, memory.loose, memory.position = _mean_tensors(local), loose, position
@@ -193,9 +193,8 @@ class Trainer:
         return training.lr * training.lr_factor(job.round, rounds) * own_factor
 
     def _noise_cost(self, job: Job, part: Part, state: SiteState, seed: int) -> float | None:
-        """What the job's trial noise costs on the part's first batch. None if the site cannot say, or must not."""
-        # Opacus accounts for what training reveals of the site's data, and this figure would be outside its bound.
-        if not self._can_measure or "opacus" in sys.modules:
+        """What the job's trial noise costs on the part's first batch. None if the site cannot say."""
+        if not self._can_measure:
             return None
         self.load_as_at(state)
         seed_generators(seed)
@@ -211,11 +210,13 @@ class Trainer:
 
     def _train_part(
         self, job: Job, number: int, part: Part, state: SiteState, transform: BatchTransform | None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Runs the task's loop or the built-in one. Returns what that returned, and the states of its optimizers."""
+    ) -> tuple[Any, SiteOptimizers]:
+        """Runs the task's loop or the built-in one. Returns what that returned, and its optimizers."""
         training, binding, lr, kept = self.settings.training, self.binding, self._lr(job), state.memory.kept
         optimizers = SiteOptimizers(self.task, training, binding, lr, job.parts, kept.for_part(number, job.parts))
         with ExitStack() as constraints, optimizers.hooks:
+            if job.trial_noise:
+                optimizers.watch_for_opacus()
             if training.proximal:
                 constraints.enter_context(proximal_term(binding.parameters, training.proximal))
             if self.codec.restriction:
@@ -229,7 +230,7 @@ class Trainer:
                 self._take_steps(batches, optimizers)
                 returned = None
         self.last_used = batches.used
-        return returned, optimizers.states()
+        return returned, optimizers
 
     def _take_steps(self, batches: Batches, optimizers: SiteOptimizers) -> None:
         """The built-in loop: one optimizer step a batch."""

@@ -25,7 +25,7 @@ FREE_BLUR = 0.06
 _HARMFUL = 2.5  # times what is free: a rate that steering cannot lower gets a warning
 _RUINOUS = 5.0  # times what is free: the round is played again at a lower ratio
 _SAMPLED_WEIGHTS = 2048
-_MOST_RISE = 2.05  # of the ratio, from one round to the next
+_MOST_RISE = 2.05  # of the ratio, from one round to the next, unless the plans lie further apart
 _STEPS_BETWEEN_MEASURES = 50  # a measure takes as long as one or two training steps
 _NEWEST = 0.5  # the weight of a measure in the running sensitivity
 # Without a measure: noise of variance v moves the outputs of a layer of fan-in f by f × v of their own variance.
@@ -52,6 +52,8 @@ class StepEnergy(NamedTuple):
 
 
 class RateControl:
+    """Says when to measure, and picks each round's plan. It keeps no state of its own."""
+
     def __init__(self, rate: Rate, shapes: Shapes, weights: Floats, training: Training) -> None:
         """`weights` are the replica's, which it reads in each round. Now they are those that the run began with."""
         self._rate, self._weights = rate, weights
@@ -97,7 +99,10 @@ class RateControl:
             cost, blur = sensitivity * noise, noise / (typical + 4 * energy.step / self._size) if typical else 0
             return RateRecord(ratio=ratio, cost=cost, blur=blur, sensitivity=sensitivity, measured=is_measured)
 
-        allowed = [each for each, its in self._choices.items() if its.ratio <= _MOST_RISE * distortion.ratio]
+        next_up = min((each.ratio for each in self._choices.values() if each.ratio > distortion.ratio), default=0)
+        allowed = [
+            each for each, its in self._choices.items() if its.ratio <= max(_MOST_RISE * distortion.ratio, next_up)
+        ]
         free = (each for each in allowed if _excess(record(self._choices[each])) <= 1)
         found = record(distortion)
         found["ratio"], found["cost"], found["blur"] = map(_short, (ratio, found["cost"], found["blur"]))
@@ -119,8 +124,8 @@ def agreed_cost(costs: Sequence[float | None]) -> float | None:
 
     A site without a measure counts as above all the rest, so that a minority of the cohort is one of those counted.
     """
-    median = median_high(math.inf if cost is None else cost for cost in costs) if costs else math.inf
-    return median if median < math.inf else None
+    middle = median_high(math.inf if cost is None else cost for cost in costs) if costs else math.inf
+    return middle if middle < math.inf else None
 
 
 def _excess(record: RateRecord) -> float:

@@ -1,12 +1,15 @@
-import sys
 from dataclasses import replace
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import fedsieve
-from fedsieve_server.rounds.rate_control import FREE_COST, agreed_cost
+from fedsieve_common.codecs.interface import make_codec
+from fedsieve_common.config.schema import Compression, Training
+from fedsieve_server.rounds.rate_control import FREE_COST, RateControl, StepEnergy, agreed_cost
 from tests.support import toy
 from tests.support.stage import asynchronous, staged
 
@@ -17,11 +20,6 @@ UNSCREENED = {"detection": {"method": "none"}}
 
 def rates(history, field):
     return [record["rate"][field] for record in history]
-
-
-@pytest.fixture(autouse=True)
-def without_opacus(monkeypatch):
-    monkeypatch.delitem(sys.modules, "opacus", raising=False)
 
 
 def quadratic(model, batch):
@@ -134,7 +132,35 @@ def test_a_task_without_a_loss_trains_and_says_that_its_cost_is_an_estimate():
     assert rates(fedsieve.simulate(task, rounds=2, **QUIET).history, "measured") == [False, False]
 
 
-def test_a_site_that_has_loaded_opacus_reports_nothing_of_its_loss(monkeypatch):
-    monkeypatch.setitem(sys.modules, "opacus", sys)
-    history = fedsieve.simulate(replace(WIDE, test_data=None), rounds=2, **QUIET).history
-    assert rates(history, "measured") == [False, False]
+@pytest.mark.filterwarnings("ignore:Secure RNG turned off", "ignore:Full backward hook is firing")
+def test_a_site_that_trains_under_opacus_reports_nothing_of_its_loss():
+    from opacus import PrivacyEngine
+
+    def train(model, batches):
+        private, optimizer, loader = PrivacyEngine().make_private(
+            module=model, optimizer=batches.optimizer, data_loader=batches, noise_multiplier=1, max_grad_norm=1
+        )
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(private(inputs), labels).backward()
+            optimizer.step()
+        private.to_standard_module()
+
+    for loop, measured in ((train, False), (None, True)):
+        history = fedsieve.simulate(replace(toy.task, train=loop, test_data=None), rounds=2, **QUIET).history
+        assert rates(history, "measured") == [measured] * 2
+
+
+def test_the_ratio_comes_back_from_float32():
+    rate = make_codec(Compression(), [(100, 100)]).rate
+    control, plan, record = (
+        RateControl(rate, [(100, 100)], np.ones(10_000, np.float32), Training()),
+        rate.first_plan,
+        None,
+    )
+    ratios = []
+    for energy in [1e12] + [1e-9] * 12:
+        plan, record = control.steer(plan, StepEnergy(energy, energy), 1.0, record, 1)
+        ratios.append(rate.distortion(plan).ratio)
+    assert (ratios[0], ratios[-1]) == (1, rate.distortion(rate.plans[0]).ratio)
+    assert all(later < 2.1 * earlier for earlier, later in pairwise(ratios[1:]))
