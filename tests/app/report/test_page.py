@@ -45,14 +45,14 @@ def test_it_shows_curves_verdicts_bytes_and_time(show, folder, width):
 
 
 def test_it_plots_the_ratio_and_its_cost(show, tmp_path):
-    rates = [{"ratio": 2.0**n, "cost": n / 1000, "blur": 0, "sensitivity": 1, "measured": True} for n in range(1, 6)]
+    rates = [{"ratio": 100 * n, "cost": n / 1000, "blur": 0, "sensitivity": 1, "measured": True} for n in range(1, 6)]
     page = show(
         make_folder(
             tmp_path / "run", [make_record(n, names_of(3), set(), rate=rate) for n, rate in enumerate(rates, 1)]
         )
     )
     assert page.locator("#compression h3").all_inner_texts() == [
-        "Ratio of the payloads (log)",
+        "Ratio of the payloads",
         "Rise in loss from a round's noise, measured",
     ]
     for line in page.locator("#compression polyline").all():

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from fedsieve_common.errors import StoreError
-from fedsieve_server.store.run_store import Journal, pack_record, read_records
+from fedsieve_common.messages import ModelVersion, Step
+from fedsieve_server.store.run_store import Journal, RecentSteps, pack_record, read_records
 
 
 @pytest.fixture
@@ -41,3 +42,12 @@ def test_any_flipped_bit_before_the_last_record_is_damage(written):
         path.write_bytes(data)
         with pytest.raises(StoreError, match="damaged"):
             read_records(path)
+
+
+def test_a_replica_gets_the_steps_that_it_missed_only_while_they_are_smaller_than_a_snapshot():
+    recent = RecentSteps(ModelVersion(0, 0, b""), snapshot_size=1000)
+    for number in range(1, 21):
+        recent = recent.extended(Step(number, 0, bytes(100), b"", b"", digest=number, unchanged=bytes(20)))
+    # With their framing, five steps are 890 bytes and six are 1,068; the snapshot is 1,058.
+    assert [step.round for step in recent.since(15, 15)] == [16, 17, 18, 19, 20]
+    assert recent.since(14, 14) is None

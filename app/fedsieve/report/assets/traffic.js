@@ -52,15 +52,14 @@ function compressionSection(run) {
   const { rates } = run.timeline, last = run.compression && `In the last round: ${run.compression}.`;
   if (!rates.length) return section("compression", "Compression", soft(last));
   const rounds = { low: 0, high: rates.at(-1)[0], format: whole, integers: true };
-  const chart = (title, column, format, logarithmic) => {
+  const chart = (title, column, format) => {
     const points = rates.map((rate) => [rate[0], rate[column]]), values = points.map(([, value]) => value);
     const describe = (index) => `${format(values[index])} in round ${whole(points[index][0])}`;
-    const scale = { low: logarithmic ? least(values) : 0, high: most(values), format, pad: 0.05, warp: logarithmic ? LOGARITHMIC : PLAIN };
-    return lineChart(title, [{ colour: run.colour, points, describe }], rounds, scale);
+    return lineChart(title, [{ colour: run.colour, points, describe }], rounds, { low: 0, high: most(values), format, pad: 0.05 });
   };
   return section("compression", "Compression", soft(last),
     html("div", { class: "grid" },
-      chart("Ratio of the payloads (log)", 1, (ratio) => `${number(ratio, 3)}×`, true),
+      chart("Ratio of the payloads", 1, (ratio) => `${number(ratio, 3)}×`),
       chart(`Rise in loss from a round's noise, ${rates.at(-1)[3] ? "measured" : "estimated"}`, 2, (cost) => `${number(100 * cost, 2)}%`)));
 }
 
