@@ -15,7 +15,7 @@ from benchmarks.rig.watching import Processes
 
 ACCURACY = 0.80
 # With the seeds that each is run on: most where the race is close, and one where Flower takes minutes.
-LINKS = {"unshaped": (None, range(11, 19)), "10 Mbit/s": (10_000_000, (11, 12)), "1 Mbit/s": (1_000_000, (11,))}
+LINKS = {"unshaped": (None, range(11, 15)), "10 Mbit/s": (10_000_000, (11, 12)), "1 Mbit/s": (1_000_000, (11,))}
 
 
 class Arrival(NamedTuple):

@@ -187,7 +187,7 @@ def _remembered_noises(means: Deviations, before: Records, past: Scales, history
 
     Only ratios are carried over, so it holds while the learning rate and the compression change.
     """
-    typical, spread = means.typical * math.exp(-past.excess), history.mean_spread(means.spread)
+    typical, spread = means.typical * math.exp(-past.excess), history.recent_spread(means.spread, len(before))
     noises = replace(
         means,
         distance=typical * np.exp(np.nan_to_num(before["noise_level"]), dtype=np.float64),

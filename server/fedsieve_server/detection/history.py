@@ -1,5 +1,6 @@
 """What `bymi-pooled` keeps of each round, and what it reads from the rounds that it remembers."""
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ TWIN, COPY = 1, 2  # how like another's a worker's halves were; a copy is a twin
 
 _VERSION = 3  # nothing carries over from the memos of earlier ones
 _RECENT_SPLITS = 3
+_SPREAD_DRAWS = 60  # distances, which give a spread to within a tenth
 _LARGEST_DRAW = 1e4  # a draw counts as no more in its worker's record, so that sums of squares stay exact
 _HEAD = struct.Struct("<BB6d")  # the version, whether the round was split, and the scales
 RECORD = np.dtype(
@@ -85,9 +87,10 @@ class History:
         scales = Scales(*self._scales.mean(axis=0).tolist())
         return scales._replace(excess=Scales(*self._scales[-_RECENT_SPLITS:].mean(axis=0).tolist()).excess)
 
-    def mean_spread(self, spread: float) -> float:
-        """The mean of `spread` over all past rounds, split or whole, and this one."""
-        return float((self._spreads.sum() + spread) / (len(self._spreads) + 1))
+    def recent_spread(self, spread: float, workers: int) -> float:
+        """The mean of `spread` over the rounds, or over the latest few if more: it grows as coordinates get fewer."""
+        spreads = np.append(self._spreads, spread)
+        return float(max(spreads.mean(), spreads[-math.ceil(_SPREAD_DRAWS / workers) :].mean()))
 
     def knows_noise_of(self, names: Sequence[str]) -> bool:
         return bool(np.isin(_hashes(names), self._split["worker"]).all())

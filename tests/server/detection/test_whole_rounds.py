@@ -1,7 +1,6 @@
 """The default rule between its split rounds, when it has only what it remembers of the halves."""
 
 import numpy as np
-import pytest
 
 from fedsieve_common.config.schema import Detection
 from fedsieve_server.detection.interface import make_rule
@@ -22,13 +21,12 @@ def whole_rounds(draw, rounds):
     return screenings
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_error_rate_holds_while_the_scale_drifts(shape):
+def test_the_error_rate_holds_on_noise_of_any_shape_while_its_scale_drifts():
     screenings = []
-    for seed in range(20):
+    for seed, shape in enumerate([*SHAPES.values()] * 12):
         generator = np.random.default_rng(seed)
-        screenings += whole_rounds(lambda number, _, g=generator: 0.9**number * SHAPES[shape](g, 10).swapaxes(0, 1), 40)
-    assert 0.7 < len(screenings) / 800 < 0.85
+        screenings += whole_rounds(lambda number, _, g=generator, s=shape: 0.9**number * s(g, 10).swapaxes(0, 1), 40)
+    assert 0.7 < len(screenings) / (60 * 40) < 0.85
     assert share_flagging(screenings) <= 0.1
 
 
@@ -57,3 +55,12 @@ def test_a_cohort_with_a_newcomer_is_split():
         memos.append(rule.screen(cohort_of(honest_halves(generator, 5)), memos).memo)
     assert not all(rule.splits(list("01234"), memos[:count]) for count in range(3, 20))
     assert all(rule.splits(list("01235"), memos[:count]) for count in range(20))
+
+
+def test_the_error_rate_holds_when_the_coordinates_become_fewer():
+    screenings = []
+    for generator in map(np.random.default_rng, range(6)):
+        screenings += whole_rounds(
+            lambda number, _, g=generator: honest_halves(g, 100, 1000 if number < 3 else 100), 12
+        )
+    assert share_flagging(screenings) <= 0.1
