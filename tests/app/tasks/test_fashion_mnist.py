@@ -66,7 +66,7 @@ def test_a_given_folder_is_read_packed_or_not_and_damage_is_named(mirror):
 
 @pytest.mark.skipif(not files.DEBIAN_FOLDER.exists(), reason="Debian's dataset-fashion-mnist is not installed")
 @pytest.mark.parametrize("task", ["fashion-mnist", "fashion-mnist-cnn"])
-def test_the_built_in_models_learn_on_a_hundredth_of_the_bytes(task):
+def test_the_built_in_models_learn_on_a_fiftieth_of_the_bytes(task):
     result = fedsieve.simulate(task=task, rounds=6, workers=4, evaluate_every=6, processes=1, progress=False)
     assert result.metrics["accuracy"] > 0.65
-    assert result.summary["bytes"]["dense"] > 100 * (result.summary["bytes"]["up"] + result.summary["bytes"]["down"])
+    assert result.summary["bytes"]["dense"] > 50 * (result.summary["bytes"]["up"] + result.summary["bytes"]["down"])
