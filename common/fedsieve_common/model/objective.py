@@ -120,17 +120,18 @@ def noise_cost(task: Task, binding: Binding, batch: Any, variance: float, seed: 
     def loss() -> float:
         # The same draws each time, so that a random loss does not pass for a difference.
         seed_generators(seed)
-        try:
-            return float(task_loss(task, binding.model, deepcopy(batch)))
-        finally:
-            binding.guard.restore()
+        return float(task_loss(task, binding.model, deepcopy(batch)))
 
     binding.model.eval()
-    with user_code("Measuring what compression costs"), torch.no_grad():
-        clean, noisy = loss(), []
-        for scale in (1, -2):
-            binding.add_noise(scale * math.sqrt(variance), seed)
-            noisy.append(loss())
+    try:
+        with user_code("Measuring what compression costs"), torch.no_grad():
+            clean, noisy = loss(), []
+            for scale in (1, -2):
+                binding.add_noise(scale * math.sqrt(variance), seed)
+                noisy.append(loss())
+    finally:
+        # Only now, since it also undoes `eval` and the site's loose state.
+        binding.guard.restore()
     if not (math.isfinite(clean) and clean):
         return None
     cost = (sum(noisy) / 2 - clean) / abs(clean)

@@ -164,3 +164,13 @@ def test_the_ratio_comes_back_from_float32():
         ratios.append(rate.distortion(plan).ratio)
     assert (ratios[0], ratios[-1]) == (1, rate.distortion(rate.plans[0]).ratio)
     assert all(later < 2.1 * earlier for earlier, later in pairwise(ratios[1:]))
+
+
+@pytest.mark.parametrize("test_data", [lambda: toy.blobs(9), None], ids=["at the coordinator", "at the sites"])
+def test_every_loss_of_a_measure_is_taken_in_evaluation_mode(test_data):
+    def loss(model, batch):
+        return quadratic(model, batch) + 100 * model.training  # as dropout would
+
+    task = fedsieve.Task(model=flat_model, data=toy.task.data, test_data=test_data, loss=loss)
+    (record,) = fedsieve.simulate(task, rounds=1, training={"lr": 1e-3}, **QUIET).history
+    assert record["rate"]["sensitivity"] == pytest.approx(40_000 / 1004, rel=0.01)
