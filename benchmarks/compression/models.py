@@ -26,6 +26,19 @@ def wide_mlp(settings: WorkerSettings, path: Path | None) -> Task:
     return replace(fashion_mnist.build_mlp(settings, path), model=lambda: _mlp(1024, 256))
 
 
+def wide_cnn(settings: WorkerSettings, path: Path | None) -> Task:
+    """Fashion-MNIST, with BatchNorm, dropout and 1,015,466 parameters."""
+
+    def block(*channels: int) -> list[nn.Module]:
+        return [nn.Conv2d(*channels, 3, padding=1), nn.BatchNorm2d(channels[1]), nn.ReLU(), nn.MaxPool2d(2)]
+
+    def model() -> nn.Module:
+        head = nn.Flatten(), nn.Linear(32 * 7 * 7, 640), nn.ReLU(), nn.Dropout(0.3), nn.Linear(640, 10)
+        return nn.Sequential(*block(1, 16), *block(16, 32), *head)
+
+    return replace(fashion_mnist.build_cnn(settings, path), model=model)
+
+
 class Transformer(nn.Module):
     """Two causal blocks over bytes: 202,112 parameters."""
 
@@ -100,6 +113,7 @@ def recommender(settings: WorkerSettings, _path: Path | None) -> Task:
 
 TASKS: dict[str, Callable[[WorkerSettings, Path | None], Task]] = {
     "wide-mlp": wide_mlp,
+    "wide-cnn": wide_cnn,
     "transformer": transformer,
     "dp-sgd": dp_sgd,
     "recommender": recommender,

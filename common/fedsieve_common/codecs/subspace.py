@@ -28,7 +28,7 @@ from fedsieve_common.errors import PayloadError
 from fedsieve_common.seeds import derive_seed
 
 # Fewer coordinates would save less than a round's framing costs, and screening needs about this many.
-_FEWEST_COORDINATES = 2048
+FEWEST_COORDINATES = 2048
 _HIGHEST_RATIO = 8192
 _FIRST_PLAN_BYTES = 5  # of the first release's plans, which run folders still hold
 _MOST_DOUBLINGS = 32
@@ -95,11 +95,11 @@ class SubspaceFormats(Rate):
 
         Bytes buy coordinates before bits, since projecting adds the more noise.
         """
-        widths = (quarters * _FEWEST_COORDINATES // 4 << octave for octave in count() for quarters in (4, 5, 6, 7))
+        widths = (quarters * FEWEST_COORDINATES // 4 << octave for octave in count() for quarters in (4, 5, 6, 7))
         for width in takewhile(lambda width: width < self.size, widths):
             yield self._rung(width, 1, 1)
         for total in range(2, 17):
-            if self.size * (total // 2) >= min(_FEWEST_COORDINATES, 4 * self.size):
+            if self.size * (total // 2) >= min(FEWEST_COORDINATES, 4 * self.size):
                 yield self._rung(self.size, total // 2, total - total // 2)
         yield self._rung(self.size, PLAIN_BITS, PLAIN_BITS)
 

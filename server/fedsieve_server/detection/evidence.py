@@ -115,7 +115,7 @@ class Evidence:
             alone=alone - np.log(noisiness) / min(means.spread, self.noises.spread),
             bloc=scores.bloc / np.sqrt(noisiness),
             lag=scores.lag / np.sqrt(noisiness) + harm * self.lagging,
-        )
+        ).at_least(self.records["repeated_scores"][:, 1])
 
     @property
     def _honest_distance(self) -> Doubles:
@@ -179,13 +179,15 @@ def _measured_noises(
     noises, least_spread = replace(noises, spread=usual.noise_spread), min(usual.spread, usual.noise_spread)
     null = score(noises, replace(means, spread=usual.spread))
     records["null_level"], records["null_other"] = null.alone * least_spread, np.maximum(null.bloc, null.lag)
+    records["repeated_scores"] = -np.inf  # new halves speak for themselves
     return _Noises(noises, usual.spread, usual.heterogeneity, scales, records, history.pool(records, least_spread))
 
 
 def _remembered_noises(means: Deviations, before: Records, past: Scales, history: History) -> _Noises:
     """For whole updates: the noise stands to their distances as it did in split rounds, and the null is theirs.
 
-    Only ratios are carried over, so it holds while the learning rate and the compression change.
+    Only ratios are carried over, so it holds while the learning rate and the compression change. Whole updates show
+    less than halves, so a worker keeps the scores that it had in both of its last split rounds, which chance seldom gives.
     """
     typical, spread = means.typical * math.exp(-past.excess), history.recent_spread(means.spread, len(before))
     noises = replace(
@@ -195,8 +197,7 @@ def _remembered_noises(means: Deviations, before: Records, past: Scales, history
         spread=spread * past.noise_spread / past.spread,
         cosine=means.cosine * math.exp(past.cosine_ratio),
     )
-    pool = history.pool(before[:0], min(past.spread, past.noise_spread))
-    return _Noises(noises, spread, past.heterogeneity, past._replace(spread=means.spread), before, pool)
+    return _Noises(noises, spread, past.heterogeneity, past._replace(spread=means.spread), before, history.past_pool())
 
 
 def _iterate(
@@ -230,7 +231,7 @@ def _score_cohort(means: Deviations, known: _Noises, empty: Bools, twins: Bools,
     # A small site is noisy in every round, and so lies further out.
     own_noise = np.minimum(np.exp(np.nan_to_num(before["noise_level"]), dtype=np.float64), noises.plausible_ratio)
 
-    strict, records = score(means, noises), before.copy()
+    strict, records = score(means, noises).at_least(before["repeated_scores"][:, 0]), before.copy()
     levels = {"level": means.level, "noise_level": noises.level, "excess": np.log(means.distance / noises.typical)}
     for field, level in levels.items():
         records[field] = np.where(np.isnan(before[field]), level, before[field] + NEWEST * (level - before[field]))
@@ -300,7 +301,14 @@ class Scores:
     @property
     def kind(self) -> Integers:
         """Which of the three is the highest."""
-        return np.argmax([self.alone, self.bloc, self.lag], axis=0)
+        return self.columns.argmax(axis=1)
+
+    @property
+    def columns(self) -> Doubles:
+        return np.array([self.alone, self.bloc, self.lag]).T
+
+    def at_least(self, floors: Doubles) -> Scores:
+        return Scores(*np.maximum(self.columns, floors).T)
 
 
 def score(points: Deviations, mirror: Deviations, allowed: Allowances | None = None) -> Scores:

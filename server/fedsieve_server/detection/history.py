@@ -3,6 +3,8 @@
 import math
 import struct
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +41,10 @@ RECORD = np.dtype(
         ("standing", "i1"),
         ("likeness", "u1"),  # in its last split round
         ("unheard", "<u2"),  # rounds in which it differed since its last hearing
+        ("undecided", "u1"),  # rounds in a row, up to 2, in which the pool was too small to judge it
+        # Its three strict scores and its three lenient ones: in its last split round, and the lower of its last two.
+        ("split_scores", "<f2", (2, 3)),
+        ("repeated_scores", "<f2", (2, 3)),
     ]
 )
 
@@ -58,83 +64,139 @@ def write_memo(scales: Scales, records: Records, is_split: bool) -> bytes:
     return _HEAD.pack(_VERSION, is_split, *scales) + records.tobytes()
 
 
-def split_ages(memos: Sequence[bytes]) -> list[int]:
-    """How many rounds ago each remembered split round was, the newest first."""
-    return [age for age, memo in enumerate(reversed(memos), 1) if memo[:2] == bytes([_VERSION, True])]
+def record_split_scores(records: Records, scores: Doubles) -> None:
+    """Takes note of a split round's scores, which are workers × 2 × 3."""
+    scores = np.clip(scores, -_LARGEST_DRAW, _LARGEST_DRAW)
+    records["repeated_scores"] = np.minimum(records["split_scores"], scores)
+    records["split_scores"] = scores
 
 
 class History:
-    """The memos of the last `splits` split rounds, and of those between. An unscreened round has an empty one."""
+    """What the memos of past rounds show, oldest first. An unscreened round has an empty one.
+
+    Attributes:
+        split_count: How many of them are of split rounds.
+    """
 
     def __init__(self, memos: Sequence[bytes], splits: int | None = None) -> None:
-        ages = split_ages(memos)
-        memos = memos[-ages[splits - 1] :] if splits and len(ages) >= splits else memos
-        memos = [memo for memo in memos if memo and memo[0] >= _VERSION]
-        if any(memo[0] != _VERSION or len(memo) % RECORD.itemsize != _HEAD.size % RECORD.itemsize for memo in memos):
-            raise StoreError("the detector's stored history is damaged, or comes from another version of fedsieve")
-        scales = np.frombuffer(b"".join(memo[2 : _HEAD.size] for memo in memos)).reshape(-1, len(Scales._fields))
-        self._spreads = scales[:, 0]
-        self._scales = scales[[bool(memo[1]) for memo in memos]]
-        self._memos = memos
-        self._split = _records([memo for memo in memos if memo[1]])
+        """The null and the scales are those of the last `splits` split rounds."""
+        self._memos, self._last = memos, _records(memos[-1:])
+        self._splits = _split_rounds(tuple(filter(_is_split, memos))[-(splits or 0) :])
+        self.split_count = len(self._splits.scales)
+
+    @property
+    def rounds_since_split(self) -> int:
+        return next((age for age, memo in enumerate(reversed(self._memos)) if _is_split(memo)), len(self._memos))
+
+    @property
+    def wants_draws(self) -> bool:
+        """Whether the pool was too small to judge some worker, in both of the last two rounds."""
+        return bool((self._last["undecided"] > 1).any())
 
     def mean_scales(self, scales: Scales) -> Scales:
         """The mean of each scale over the past split rounds and this one."""
-        return Scales(*((self._scales.sum(axis=0) + scales) / (len(self._scales) + 1)).tolist())
+        return Scales(*((self._splits.scales.sum(axis=0) + scales) / (self.split_count + 1)).tolist())
 
     def split_scales(self) -> Scales:
-        """What stands in for the halves in a whole round. The ratio of distance to noise drifts, so it is recent."""
-        scales = Scales(*self._scales.mean(axis=0).tolist())
-        return scales._replace(excess=Scales(*self._scales[-_RECENT_SPLITS:].mean(axis=0).tolist()).excess)
+        """What stands in for the halves in a whole round."""
+        return self._splits.usual_scales
 
     def recent_spread(self, spread: float, workers: int) -> float:
         """The mean of `spread` over the rounds, or over the latest few if more: it grows as coordinates get fewer."""
-        spreads = np.append(self._spreads, spread)
+        spreads = np.append(_scales(self._memos[-_SPREAD_DRAWS:])[:, 0], spread)
         return float(max(spreads.mean(), spreads[-math.ceil(_SPREAD_DRAWS / workers) :].mean()))
 
     def knows_noise_of(self, names: Sequence[str]) -> bool:
-        return bool(np.isin(_hashes(names), self._split["worker"]).all())
+        return self._splits.workers.issuperset(_hashes(names).tolist())
 
     def latest(self, names: Sequence[str]) -> Records:
         """A new record for each of these workers, which starts as its last one."""
+        if np.array_equal(self._last["worker"], hashes := _hashes(names)):
+            return self._last.copy()
         records = np.zeros(len(names), RECORD)
-        records["worker"] = _hashes(names)
+        records["worker"] = hashes
         records["level"] = records["noise_level"] = records["excess"] = np.nan
-        known = _records(self._memos[-1:])
-        if np.array_equal(known["worker"], records["worker"]):
-            return known.copy()
+        records["split_scores"] = records["repeated_scores"] = -np.inf
         known = _records(self._memos)[::-1]
         workers, newest = np.unique(known["worker"], return_index=True)
-        _, rows, found = np.intersect1d(records["worker"], workers, assume_unique=True, return_indices=True)
+        _, rows, found = np.intersect1d(hashes, workers, assume_unique=True, return_indices=True)
         records[rows] = known[newest[found]]
         return records
 
     def pool(self, records: Records, spread: float) -> Doubles:
-        """The null draws, with those in `records`, of the workers whose other rounds give no cause for doubt.
+        """The null draws of the past split rounds, and of this one, whose `records` are given."""
+        return _admitted_draws(self._splits.records, records, spread)
 
-        A draw has no say in its own admission, which keeps an honest tail whole. But a wild one waits for its worker's
-        next round, or attackers who turn at once would lift the bar over themselves.
-        """
-        known = np.concatenate([self._split, records])
-        workers = np.unique(known["worker"], return_inverse=True)[1]
-        others = np.bincount(workers)[workers] - 1
+    def past_pool(self) -> Doubles:
+        """The null draws for a whole round."""
+        return self._splits.pool
 
-        def elsewhere(values: NDArray[Any]) -> Doubles:
-            """For each draw, the mean over its worker's other rounds."""
-            return np.asarray((np.bincount(workers, values)[workers] - values) / np.maximum(others, 1), np.float64)
 
-        alone = known["null_level"].astype(np.float64) / spread
-        draws = np.maximum(known["null_other"], alone)
-        padded = elsewhere(np.clip(draws, 0, _LARGEST_DRAW) ** 2) > PLAUSIBLE**2
-        too_quiet = elsewhere(alone) < -PLAUSIBLE
-        mostly_dropped = elsewhere(1.0 * (known["standing"] < 0)) > 1 / 2
-        untried = (others == 0) | (np.arange(len(known)) >= len(self._split))
-        wild = untried & (alone > PLAUSIBLE**2)
-        return np.asarray(draws[~(padded | too_quiet | mostly_dropped | wild)], np.float64)
+class _SplitRounds:
+    """The memos of split rounds, and what follows from them alone. It serves until the next split round."""
+
+    def __init__(self, memos: Sequence[bytes]) -> None:
+        self.records, self.scales = _records(memos), _scales(memos)
+
+    @cached_property
+    def workers(self) -> set[int]:
+        return set(self.records["worker"].tolist())
+
+    @cached_property
+    def usual_scales(self) -> Scales:
+        """The ratio of distance to noise drifts, so that one is recent."""
+        scales = Scales(*self.scales.mean(axis=0).tolist())
+        return scales._replace(excess=Scales(*self.scales[-_RECENT_SPLITS:].mean(axis=0).tolist()).excess)
+
+    @cached_property
+    def pool(self) -> Doubles:
+        usual = self.usual_scales
+        return _admitted_draws(self.records, self.records[:0], min(usual.spread, usual.noise_spread))
+
+
+_split_rounds = lru_cache(1)(_SplitRounds)
+_is_split = methodcaller("startswith", bytes([_VERSION, True]))
+
+
+def _admitted_draws(past: Records, new: Records, spread: float) -> Doubles:
+    """The null draws of the workers whose other rounds give no cause for doubt.
+
+    A draw has no say in its own admission, which keeps an honest tail whole. But a wild one waits for its worker's next
+    round, or attackers who turn at once would lift the bar over themselves.
+    """
+    known = np.concatenate([past, new])
+    workers = np.unique(known["worker"], return_inverse=True)[1]
+    others = np.bincount(workers)[workers] - 1
+
+    def elsewhere(values: NDArray[Any]) -> Doubles:
+        """For each draw, the mean over its worker's other rounds."""
+        return np.asarray((np.bincount(workers, values)[workers] - values) / np.maximum(others, 1), np.float64)
+
+    alone = known["null_level"].astype(np.float64) / spread
+    draws = np.maximum(known["null_other"], alone)
+    padded = elsewhere(np.clip(draws, 0, _LARGEST_DRAW) ** 2) > PLAUSIBLE**2
+    too_quiet = elsewhere(alone) < -PLAUSIBLE
+    mostly_dropped = elsewhere(1.0 * (known["standing"] < 0)) > 1 / 2
+    untried = (others == 0) | (np.arange(len(known)) >= len(past))
+    wild = untried & (alone > PLAUSIBLE**2)
+    return np.asarray(draws[~(padded | too_quiet | mostly_dropped | wild)], np.float64)
+
+
+def _readable(memos: Sequence[bytes]) -> list[bytes]:
+    """Leaves out the empty memos and those of earlier versions."""
+    memos = [memo for memo in memos if memo and memo[0] >= _VERSION]
+    if any(memo[0] != _VERSION or (len(memo) - _HEAD.size) % RECORD.itemsize for memo in memos):
+        raise StoreError("the detector's stored history is damaged, or comes from another version of fedsieve")
+    return memos
+
+
+def _scales(memos: Sequence[bytes]) -> Doubles:
+    heads = b"".join([memo[2 : _HEAD.size] for memo in _readable(memos)])
+    return np.frombuffer(heads).reshape(-1, len(Scales._fields))
 
 
 def _records(memos: Sequence[bytes]) -> Records:
-    return np.frombuffer(b"".join(memo[_HEAD.size :] for memo in memos), RECORD)
+    return np.frombuffer(b"".join([memo[_HEAD.size :] for memo in _readable(memos)]), RECORD)
 
 
 def _hashes(names: Sequence[str]) -> NDArray[np.uint64]:

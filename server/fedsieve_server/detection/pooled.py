@@ -12,11 +12,11 @@ from fedsieve_server.detection.constants import TELLING
 from fedsieve_server.detection.evidence import Evidence, benjamini_hochberg, examine, null_quantiles
 from fedsieve_server.detection.geometry import Halves, combine, lowest
 from fedsieve_server.detection.hearing import ExplainedDeviation, hear
-from fedsieve_server.detection.history import CLEARED, DROPPED, HARMFUL, History, split_ages, write_memo
+from fedsieve_server.detection.history import CLEARED, DROPPED, HARMFUL, History, record_split_scores, write_memo
 from fedsieve_server.detection.interface import FEWEST_WORKERS, AggregationRule, Cohort, Outcome, Screening, Verdict
 
 _FIRST_SPLITS = 3
-_SPLIT_EVERY = 6  # rounds, on average
+_SPLIT_EVERY = 12  # rounds, on average
 
 
 class BymiPooled(AggregationRule):
@@ -29,17 +29,15 @@ class BymiPooled(AggregationRule):
     def splits(self, names: Sequence[str], memos: Sequence[bytes]) -> bool:
         """Halves cost time and accuracy, and are needed only to renew the null and to know each worker's noise.
 
-        Once the pool has its first rounds, the last memo decides: it is the same on a replay, and no worker sees it.
+        While neither is wanting, the last memo decides: it is the same on a replay, and no worker sees it.
         """
-        ages = split_ages(memos)
-        if len(ages) < _FIRST_SPLITS or ages[0] >= 2 * _SPLIT_EVERY:
+        history = self._history(memos)
+        if history.split_count < _FIRST_SPLITS or history.wants_draws or not history.knows_noise_of(names):
             return True
-        # Most cohorts are that of the last split round, which is quick to see.
-        histories = (History(memos[-age:]) for age in (ages[0], self.memory))
-        return zlib.crc32(memos[-1]) % _SPLIT_EVERY == 0 or not any(each.knows_noise_of(names) for each in histories)
+        return zlib.crc32(memos[-1]) % _SPLIT_EVERY == 0 or history.rounds_since_split + 1 >= 2 * _SPLIT_EVERY
 
     def screens_whole(self, memos: Sequence[bytes]) -> bool:
-        return bool(split_ages(memos))
+        return self._history(memos).split_count > 0
 
     def hears(self, workers: int) -> bool:
         return workers >= FEWEST_WORKERS
@@ -68,7 +66,10 @@ class BymiPooled(AggregationRule):
             aggregate += remainder
             shares[list(explained)] = [part.share for part in explained.values()]
         verdicts = test.verdicts(shares.tolist())
-        memo = write_memo(evidence.scales, evidence.records, is_split=cohort.updates.shape[1] == 2)
+        evidence.records["undecided"] = np.minimum(evidence.records["undecided"] + 1, 2) * test.undecided
+        if is_split := cohort.updates.shape[1] == 2:
+            record_split_scores(evidence.records, np.stack([evidence.strict.columns, test.lenient.columns], axis=1))
+        memo = write_memo(evidence.scales, evidence.records, is_split)
         return Screening(verdicts, aggregate, coefficients, memo, "", remainder)
 
     @property
@@ -85,8 +86,8 @@ class _DropTest:
 
     def __init__(self, cohort: Cohort, evidence: Evidence, fdr: float, cleared: Bools) -> None:
         self._cohort, self._evidence, self._cleared, exempt = cohort, evidence, cleared, cohort.trusted | cleared
-        self._lenient = evidence.lenient(cohort.reference is not None)
-        self._scores = self._lenient.highest
+        self.lenient = evidence.lenient(cohort.reference is not None)
+        self._scores = self.lenient.highest
         if (untrained := evidence.idle | evidence.cancelling).any() and len(evidence.pool) > 1:
             # No worker that trains does either, so both are less likely than any bar asks.
             beyond_all = null_quantiles(evidence.pool, np.array([fdr / len(exempt) / 2]))[0] + 1
@@ -96,10 +97,14 @@ class _DropTest:
         above, self._threshold = benjamini_hochberg(scores, evidence.pool, fdr / 2)
         # The scores rest on an honest majority.
         self.flagged = above & lowest(-scores, (len(scores) - 1) // 2)
+        # Above the second highest draw, a worker is spared only while the pool is too small to show its tail.
+        runner_up = np.sort(evidence.pool)[-2] if len(evidence.pool) > 1 else np.inf
+        unnamed = np.where(evidence.named | exempt, -np.inf, evidence.strict.highest)
+        self.undecided = ~above & (np.maximum(scores, unnamed) > runner_up)
 
     def verdicts(self, shares: Sequence[float]) -> list[Verdict]:
         cohort, evidence, cleared, verdicts = self._cohort, self._evidence, self._cleared, []
-        kinds = np.where(self.flagged | cleared, self._lenient.kind, evidence.strict.kind)
+        kinds = np.where(self.flagged | cleared, self.lenient.kind, evidence.strict.kind)
         deviations, harmful = evidence.deviation, evidence.harmful
         limits = evidence.shares(cohort.trusted).argmin(axis=0)
         for row, share in enumerate(shares):

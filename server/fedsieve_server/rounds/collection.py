@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedsieve_common.arrays import Doubles, Floats
-from fedsieve_common.codecs.interface import Uplink, WeightedUpload
+from fedsieve_common.codecs.interface import WeightedUpload
+from fedsieve_common.codecs.subspace import FEWEST_COORDINATES
 from fedsieve_common.codecs.transforms import RUN, Space
 from fedsieve_common.config.schema import Config
 from fedsieve_common.errors import PayloadError, RunError
@@ -17,7 +18,6 @@ from fedsieve_common.model.objective import MAX_METRIC_NAME, MAX_METRICS, MOST_C
 from fedsieve_common.model.replica import Replica
 from fedsieve_common.seeds import job_seed
 from fedsieve_common.text import counted, name_list, printable
-from fedsieve_server.detection.interface import Screening
 from fedsieve_server.rounds.participation import CohortSampler, RoundProgress, WaitNotice, decide
 from fedsieve_server.store.history import RefusalRecord
 from fedsieve_server.transport.interface import Refusal, Reply, Transport
@@ -27,7 +27,6 @@ log = logging.getLogger("fedsieve")
 JOIN_WAIT_SECONDS = 60.0
 _POLL_SECONDS = 1.0
 MOST_STACKED_BYTES = 256 << 20  # of a cohort's decoded coordinates; past it, screening sees a projection of them
-_FEWEST_STACKED = 2048  # coordinates of each part, however large the cohort
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class RoundUploads:
     by_worker: dict[str, Upload]
     coordinates: Floats  # workers × parts × decoded coordinates
     attendance: Attendance
+    width: int  # of the uplink's coordinates
     narrowing: Space  # from the uplink's coordinates to `coordinates`, which are mostly the same
 
 
@@ -96,11 +96,8 @@ class Collector:
             self._say_who_is_absent((config.quorum_size if self._begun else expected) - len(idle))
             timeout = _POLL_SECONDS
 
-    async def collect(self, cohort: list[str], job: Job, narrowing_seed: int | None = None) -> RoundUploads:
-        """Sends the job to the cohort, and to more workers if need be, and returns when the round closes.
-
-        Without a `narrowing_seed`, all coordinates are held however many they are.
-        """
+    async def collect(self, cohort: list[str], job: Job, narrowing_seed: int = 0) -> RoundUploads:
+        """Sends the job to the cohort, and to more workers if need be, and returns when the round closes."""
         transport, uploads, failures = self._transport, self._uploads, self._failures
         opened, quorum_took = self._clock(), None
         self._stack.clear(narrowing_seed)
@@ -149,7 +146,9 @@ class Collector:
         missing = [name for name in self._asked if name not in uploads and name not in self._failures]
         attendance = Attendance(list(uploads), list(self._failures), missing, list(self._refusals.values()))
         self._asked, self._uploads, self._failures, self._refusals = {}, {}, {}, {}
-        return RoundUploads(job, uploads, self._stack.take(uploads), attendance, self._stack.narrowing)
+        return RoundUploads(
+            job, uploads, self._stack.take(uploads), attendance, self._stack.width, self._stack.narrowing
+        )
 
     async def _receive(self, timeout: float) -> None:
         await self._transport.wait(timeout)
@@ -198,20 +197,6 @@ def weighted_uploads(uploads: RoundUploads, coefficients: Doubles) -> Iterator[W
             yield WeightedUpload(payload, upload.job.upload_key(part), coefficient / upload.job.parts)
 
 
-def widened(screening: Screening, uploads: RoundUploads, uplink: Uplink) -> Screening:
-    """With its aggregate in the uplink's coordinates. If the rule saw a projection, the payloads are decoded again."""
-    if not uploads.narrowing.projections:
-        return screening
-    first = next(iter(uploads.by_worker.values()))
-    step, remainder = np.zeros_like(uplink.decode(first.update.parts[0], first.job.upload_key(0))), None
-    if (rest := screening.aggregate if screening.coefficients is None else screening.remainder) is not None:
-        uploads.narrowing.add_expansion(rest, step, 1.0)
-        remainder = step.copy()
-    for each in () if screening.coefficients is None else weighted_uploads(uploads, screening.coefficients):
-        step += np.float32(each.coefficient) * uplink.decode(each.payload, each.key)
-    return replace(screening, aggregate=step, remainder=remainder)
-
-
 def parts_size_limit(replica: Replica, job: Job) -> int:
     return sum(replica.codec.uplink.size_limit(job.upload_key(part)) for part in range(job.parts))
 
@@ -250,19 +235,19 @@ class UpdateStack:
         self._rows = self._memory.reshape(0, 0, 0)
         self.clear()
 
-    def clear(self, narrowing_seed: int | None = None) -> None:
+    def clear(self, narrowing_seed: int = 0) -> None:
         self._places: dict[str, int] = {}
         self._narrowing_seed = narrowing_seed
-        self.narrowing = Space()
+        self.width, self.narrowing = 0, Space()
 
     def reserve(self, worker: str) -> None:
         self._places[worker] = len(self._places)
 
     def put(self, worker: str, parts: Sequence[Floats]) -> None:
-        if parts and self._narrowing_seed is not None:
-            room = max(MOST_STACKED_BYTES // (4 * len(self._places) * len(parts)) // RUN * RUN, _FEWEST_STACKED)
-            self.narrowing = Space(((room, self._narrowing_seed),) if room < len(parts[0]) else ())
-            self._narrowing_seed = None  # the first upload settles it for the round
+        if parts and not self.width:  # the first upload settles it for the round
+            self.width = len(parts[0])
+            room = max(MOST_STACKED_BYTES // (4 * len(self._places) * len(parts)) // RUN * RUN, FEWEST_COORDINATES)
+            self.narrowing = Space(((room, self._narrowing_seed),) if room < self.width else ())
         if self.narrowing.projections:
             parts = [self.narrowing.project_keeping_length(part) for part in parts]
         shape = len(self._places), len(parts), len(parts[0]) if parts else 0

@@ -25,7 +25,7 @@ FREE_BLUR = 0.06
 _HARMFUL = 2.5  # times what is free: a rate that steering cannot lower gets a warning
 _RUINOUS = 5.0  # times what is free: the round is played again at a lower ratio
 _SAMPLED_WEIGHTS = 2048
-_MOST_RISE = 2.05  # of the ratio, from one round to the next, unless the plans lie further apart
+_MOST_RISE = 4.1  # of the ratio, from one round to the next, unless the plans lie further apart
 _STEPS_BETWEEN_MEASURES = 50  # a measure takes as long as one or two training steps
 _NEWEST = 0.5  # the weight of a measure in the running sensitivity
 # Without a measure: noise of variance v moves the outputs of a layer of fan-in f by f × v of their own variance.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from statistics import median_low
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -28,11 +28,11 @@ from fedsieve_server.rounds.collection import (
     Upload,
     parts_size_limit,
     weighted_uploads,
-    widened,
 )
 from fedsieve_server.rounds.global_model import GlobalModel, RoundReference, TrustedSamples
 from fedsieve_server.rounds.rate_control import RateControl, StepEnergy, agreed_cost
 from fedsieve_server.rounds.recorder import Recorder, RoundResult
+from fedsieve_server.rounds.widening import screened_by_columns, widened
 from fedsieve_server.store.history import RateRecord, RoundRecord, to_line
 from fedsieve_server.store.run_store import RunStore
 from fedsieve_server.transport.interface import Transport
@@ -52,6 +52,7 @@ class ServerState:
     replica: Replica
     trusted_samples: TrustedSamples | None
     rate_control: RateControl
+    temporary_file: Callable[[], IO[bytes]]
     memos: tuple[bytes, ...]  # what the rule remembers of past rounds, oldest first
     rate: RateRecord | None  # of the last round
 
@@ -80,7 +81,9 @@ class Rounds:
         self._replica = model.binding.replica
         control = model.rate_control
         rate = recorder.totals.last.get("rate") if recorder.totals.last else None
-        self._state = ServerState(config, model.rule, self._replica, model.trusted_samples, control, store.memos, rate)
+        self._state = ServerState(
+            config, model.rule, self._replica, model.trusted_samples, control, store.temporary_file, store.memos, rate
+        )
         self.collector = Collector(config, self._replica, transport, clock)
 
     async def play(self) -> RoundRecord:
@@ -101,11 +104,11 @@ class Rounds:
         transport, recorder, control = self._transport, self._recorder, state.rate_control
         trial_noise = control.trial_noise(job.round, job.key.plan, state.rate)
         job = job if self._model.noise_meter else replace(job, trial_noise=trial_noise)
-        # The memo keeps the seed from the workers. A rule that goes by coordinate cannot do with a projection.
+        # The memo keeps the seed from the workers.
         narrowing_seed = derive_seed(job.key.seed, "narrowing", digest_of(state.memos[-1:]))
 
         # Each worker runs `fit`, which ends in `uplink.encode`. The collector runs `uplink.decode` on each answer.
-        uploads = await self.collector.collect(cohort, job, None if state.rule.by_coordinate else narrowing_seed)
+        uploads = await self.collector.collect(cohort, job, narrowing_seed)
         traffic = transport.traffic()
         recorder.lap("collect")
 
@@ -198,7 +201,13 @@ def aggregate(
     weights, capped = _weights(uploads, config, trusted)
     reference = RoundReference(state.trusted_samples, job.key, uploads.narrowing) if state.trusted_samples else None
     cohort = Cohort(uploads.coordinates, weights, trusted, names, reference)
-    screening = widened(state.rule.screen(cohort, state.memos), uploads, replica.codec.uplink)
+    screen = partial(state.rule.screen, memos=state.memos)
+    if not uploads.narrowing.projections:
+        screening = screen(cohort)
+    elif state.rule.by_coordinate:
+        screening = screened_by_columns(screen, cohort, uploads, replica.codec.uplink, state.temporary_file())
+    else:
+        screening = widened(screen(cohort), uploads, replica.codec.uplink)
     lap("screen")
 
     terms = None if screening.coefficients is None else weighted_uploads(uploads, screening.coefficients)

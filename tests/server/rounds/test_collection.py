@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fedsieve
+from fedsieve_server.detection.baselines import TrimmedMean
 from fedsieve_server.rounds import collection
 from fedsieve_server.rounds.collection import UpdateStack
 from tests.support import toy
@@ -54,3 +55,22 @@ def test_a_cohort_past_the_cap_gives_the_same_model(monkeypatch, compression):
     attacked = fedsieve.simulate(task, rounds=8, attack={"kind": "label-flip"}, **settings)
     assert attacked.summary["persistently_flagged"] == attacked.summary["byzantine"]
     assert attacked.metrics["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("method", ["median", "trimmed-mean"])
+def test_a_rule_that_goes_by_coordinate_gives_the_same_bits_past_the_cap(monkeypatch, method):
+    task = replace(toy.task, model=lambda: toy.mlp(1000))
+    settings = {"workers": 5, "rounds": 2, "detection": {"method": method}, "compression": {"ratio": 4}}
+    held = fedsieve.simulate(task, processes=1, progress=False, **settings).model
+    monkeypatch.setattr(collection, "MOST_STACKED_BYTES", 1 << 16)
+    sizes, aggregate = [], TrimmedMean.aggregate
+
+    def watched(rule, cohort, memos):
+        sizes.append(cohort.updates.nbytes)
+        return aggregate(rule, cohort, memos)
+
+    monkeypatch.setattr(TrimmedMean, "aggregate", watched)
+    in_blocks = fedsieve.simulate(task, processes=1, progress=False, **settings).model
+    torch.testing.assert_close(in_blocks.state_dict(), held.state_dict(), atol=0, rtol=0)
+    assert len(sizes) > 2
+    assert max(sizes) <= 1 << 16

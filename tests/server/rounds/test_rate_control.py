@@ -163,7 +163,7 @@ def test_the_ratio_comes_back_from_float32():
         plan, record = control.steer(plan, StepEnergy(energy, energy), 1.0, record, 1)
         ratios.append(rate.distortion(plan).ratio)
     assert (ratios[0], ratios[-1]) == (1, rate.distortion(rate.plans[0]).ratio)
-    assert all(later < 2.1 * earlier for earlier, later in pairwise(ratios[1:]))
+    assert all(later < 4.2 * earlier for earlier, later in pairwise(ratios[1:]))
 
 
 @pytest.mark.parametrize("test_data", [lambda: toy.blobs(9), None], ids=["at the coordinator", "at the sites"])
