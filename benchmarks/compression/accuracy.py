@@ -1,6 +1,8 @@
 """The defaults against plain FedAvg: real processes from a cold start, with the bytes counted at the sockets."""
 
 import os
+from collections.abc import Iterable
+from itertools import filterfalse
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -18,6 +20,7 @@ SEEDS = (11, 12, 13)
 ADAM = {"steps": 10, "batch_size": 16, "optimizer": "adam"}
 CASES: dict[str, dict[str, Any]] = {
     "Fashion-MNIST MLP of 1.07M": {"task": "wide-mlp", "workers": 6, "rounds": 50},
+    "Fashion-MNIST CNN of 1.02M, with BatchNorm and dropout": {"task": "wide-cnn", "workers": 6, "rounds": 50},
     "CIFAR-10 CNN": {"task": "cifar10", "workers": 6, "rounds": 40},
     "LSTM, Adam": {"task": "text", "workers": 6, "rounds": 50, "training": ADAM | {"lr": 0.01}},
     "Transformer, Adam": {"task": "transformer", "workers": 6, "rounds": 40, "training": ADAM | {"lr": 0.003}},
@@ -56,9 +59,12 @@ def trial(case: str, arm: str, seed: int) -> dict[str, float]:
     return {"score": 100 * score, "moved": totals["up"] + totals["down"], "dense": totals["dense"]}
 
 
+def _uses_adam(case: str) -> bool:
+    return CASES[case].get("training", {}).get("optimizer") == "adam"
+
+
 def row(case: str) -> list[str]:
-    has_state = CASES[case].get("training", {}).get("optimizer") == "adam"
-    arms = ("defaults", "kept", "fresh") if has_state else ("defaults", "kept")
+    arms = ("defaults", "kept", "fresh") if _uses_adam(case) else ("defaults", "kept")
     ours, *plain = ([remembered(trial, case, arm, seed) for seed in SEEDS] for arm in arms)
 
     def mean(runs: list[dict[str, float]], key: str) -> float:
@@ -78,8 +84,16 @@ def row(case: str) -> list[str]:
     return cells
 
 
-def main() -> None:
+def _publish(name: str, cases: Iterable[str]) -> None:
     if "FEDSIEVE_TEST_DATA" not in os.environ:
         raise SystemExit("Set FEDSIEVE_TEST_DATA to the folder that holds cifar10-subset and real-sites")
     header = ["Task", "FedAvg, %", "fedsieve, %", "Difference (seeds)", "Fewer bytes", "Than FedAvg's payload alone"]
-    publish("accuracy", header, [row(case) for case in CASES])
+    publish(name, header, [row(case) for case in cases])
+
+
+def under_sgd() -> None:
+    _publish("accuracy", filterfalse(_uses_adam, CASES))
+
+
+def under_adam() -> None:
+    _publish("accuracy-adam", filter(_uses_adam, CASES))

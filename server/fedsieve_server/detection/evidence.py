@@ -187,7 +187,7 @@ def _remembered_noises(means: Deviations, before: Records, past: Scales, history
     """For whole updates: the noise stands to their distances as it did in split rounds, and the null is theirs.
 
     Only ratios are carried over, so it holds while the learning rate and the compression change. Whole updates show
-    less than halves, so a worker keeps the scores that it had in both of its last split rounds, which chance seldom gives.
+    less than halves, so a worker keeps the lower of its last two split rounds' scores, which is seldom high by chance.
     """
     typical, spread = means.typical * math.exp(-past.excess), history.recent_spread(means.spread, len(before))
     noises = replace(
