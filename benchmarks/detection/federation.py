@@ -17,6 +17,7 @@ from fedsieve_common.model.batches import BatchTransform
 from fedsieve_common.model.binding import Delta
 from fedsieve_common.seeds import job_seed, round_seed
 from fedsieve_common.task import Task
+from fedsieve_server.detection.history import History
 from fedsieve_server.detection.interface import Cohort, Reference, Screening, make_rule
 from fedsieve_server.rounds.global_model import NoiseMeter, RoundReference, load_samples
 from fedsieve_server.rounds.rate_control import RateControl
@@ -108,6 +109,11 @@ class Screener:
     def parts(self, workers: int) -> int:
         """Those of the next round."""
         return self.rule.parts(workers) if self.rule.splits(list(map(str, range(workers))), self._memos) else 1
+
+    @property
+    def wants_draws(self) -> bool:
+        """Whether the default rule splits the next round for want of null draws."""
+        return History(self._memos).wants_draws
 
     def screen(self, updates: Floats, reference: Reference | None = None) -> Screening:
         rows = np.arange(len(updates))

@@ -5,16 +5,18 @@ screened with a history of its own.
 """
 
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks.detection.estimates import estimate, seeds
-from benchmarks.detection.federation import Screener, errors
+from benchmarks.detection.federation import Federation, Screener, errors
 from benchmarks.detection.sites import make_federation
 from benchmarks.detection.staging import Staging
 from benchmarks.rig.tables import publish
 from benchmarks.rig.trials import remembered
+from fedsieve_common.arrays import Floats
 from fedsieve_common.config.schema import Detection
 
 FDR = Detection().fdr
@@ -70,6 +72,10 @@ DESIGNS = [
 ]
 
 
+def _honest_uploads(federation: Federation, parts: int) -> Floats:
+    return np.array([federation.upload(index, parts) for index in range(federation.config.workers)])
+
+
 def replay(design: Design, seed: int) -> dict[str, list[float]]:
     """For each cell, the mean false discovery proportion over all rounds and the two powers after the warm-up."""
     federation = make_federation(
@@ -80,12 +86,12 @@ def replay(design: Design, seed: int) -> dict[str, list[float]]:
         for name, count in [("none", 0), *design.attacks]
     }
     for _ in range(design.rounds):
-        parts = cells["0 none"][1].parts(design.workers)
-        honest = np.array([federation.upload(index, parts) for index in range(design.workers)])
+        # The cells share the rounds that split by chance, which saves training each round in both ways.
+        usual, honest = cells["0 none"][1].parts(design.workers), cache(partial(_honest_uploads, federation))
         for staging, screener, outcomes in cells.values():
-            screening = screener.screen(staging.replace_in(honest), federation.reference())
-            outcomes.append(errors(screening, staging.byzantine))
-        federation.advance(honest)
+            updates = staging.replace_in(honest(2 if screener.wants_draws else usual))
+            outcomes.append(errors(screener.screen(updates, federation.reference()), staging.byzantine))
+        federation.advance(honest(usual))
     return {
         cell: [float(np.mean(outcomes, axis=0)[0]), *np.mean(outcomes[WARM_UP:], axis=0)[1:].tolist()]
         for cell, (_, _, outcomes) in cells.items()
