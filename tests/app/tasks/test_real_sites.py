@@ -104,8 +104,9 @@ def test_no_honest_hospital_is_dropped(tmp_path, name, workers, lr, metric, samp
     assert result.metrics[metric] > 0.7
 
 
-def test_a_hospital_that_flips_its_labels_is_mostly_named_and_no_other_is():
+@pytest.mark.parametrize("seed", range(4))
+def test_a_hospital_that_flips_its_labels_ends_up_dropped_and_no_other_does(seed):
     settings = {"data": {"path": real("heart")}, "attack": {"kind": "label-flip"}, "processes": 1, "progress": False}
-    summaries = [fedsieve.simulate("heart", workers=4, rounds=30, seed=seed, **settings).summary for seed in range(4)]
-    assert all(each["persistently_flagged"] in ([], each["byzantine"]) for each in summaries)
-    assert sum(bool(each["persistently_flagged"]) for each in summaries) >= 3
+    result = fedsieve.simulate("heart", workers=4, rounds=60, seed=seed, **settings)
+    assert all(record["flagged"] == result.summary["byzantine"] for record in result.history[-5:])
+    assert result.summary["detection"]["fdp"] <= 0.1

@@ -5,7 +5,15 @@ import numpy as np
 from fedsieve_common.config.schema import Detection
 from fedsieve_server.detection.interface import make_rule
 from tests.server.detection.test_pool import SHAPES
-from tests.support.cohorts import SHIFT, cohort_of, false_discovery_rate, flagged_rows, honest_halves, share_flagging
+from tests.support.cohorts import (
+    OTHER_SHIFT,
+    SHIFT,
+    cohort_of,
+    false_discovery_rate,
+    flagged_rows,
+    honest_halves,
+    share_flagging,
+)
 
 
 def whole_rounds(draw, rounds):
@@ -26,7 +34,7 @@ def test_the_error_rate_holds_on_noise_of_any_shape_while_its_scale_drifts():
     for seed, shape in enumerate([*SHAPES.values()] * 12):
         generator = np.random.default_rng(seed)
         screenings += whole_rounds(lambda number, _, g=generator, s=shape: 0.9**number * s(g, 10).swapaxes(0, 1), 40)
-    assert 0.7 < len(screenings) / (60 * 40) < 0.85
+    assert 0.75 < len(screenings) / (60 * 40) < 0.9
     assert share_flagging(screenings) <= 0.1
 
 
@@ -64,3 +72,36 @@ def test_the_error_rate_holds_when_the_coordinates_become_fewer():
             lambda number, _, g=generator: honest_halves(g, 100, 1000 if number < 3 else 100), 12
         )
     assert share_flagging(screenings) <= 0.1
+
+
+def whole_round_after(shifted):
+    """Who is flagged in an honest whole round, after split rounds in which worker 0 was shifted or not."""
+    generator, rule, memos = np.random.default_rng(0), make_rule(Detection()), []
+    for is_shifted in [False] * 10 + shifted:
+        halves = honest_halves(generator, 12)
+        halves[0] += 2 * SHIFT * is_shifted
+        memos.append(rule.screen(cohort_of(halves), memos).memo)
+    return flagged_rows(rule.screen(cohort_of(honest_halves(generator, 12).mean(axis=1, keepdims=True)), memos))
+
+
+def test_what_the_last_two_split_rounds_showed_holds_until_the_next():
+    assert whole_round_after([True, True]) == [0]
+    assert whole_round_after([False, True]) == []
+    assert whole_round_after([True, True, False]) == []
+
+
+def test_the_cohort_splits_while_one_wild_draw_in_a_small_pool_shields_a_worker():
+    def whole_screenings(length):
+        generator = np.random.default_rng(0)
+
+        def draw(number, _is_split):
+            halves = honest_halves(generator, 4)
+            halves[0] += length * SHIFT
+            halves[3] += (number == 1) * 8 * np.array([OTHER_SHIFT, -OTHER_SHIFT])
+            return halves
+
+        return whole_rounds(draw, 30)
+
+    calm, attacked = whole_screenings(0), whole_screenings(2)
+    assert 0 < len(attacked) < 15 < len(calm)
+    assert flagged_rows(attacked[-1]) == [0]
