@@ -91,11 +91,11 @@ class SubspaceFormats(Rate):
         return Distortion(8 * self.size / sent, level.width / self.size, level.whole.error, level.step.error)
 
     def _ladder(self) -> Iterator[_Format]:
-        """Ever more coordinates at one bit, four rungs to a doubling; then all of them, at ever more bits.
+        """Ever more coordinates at one bit, eight rungs to a doubling; then all of them, at ever more bits.
 
         Bytes buy coordinates before bits, since projecting adds the more noise.
         """
-        widths = (quarters * FEWEST_COORDINATES // 4 << octave for octave in count() for quarters in (4, 5, 6, 7))
+        widths = (eighths * FEWEST_COORDINATES // 8 << octave for octave in count() for eighths in range(8, 16))
         for width in takewhile(lambda width: width < self.size, widths):
             yield self._rung(width, 1, 1)
         for total in range(2, 17):

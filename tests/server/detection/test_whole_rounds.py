@@ -91,17 +91,15 @@ def test_what_the_last_two_split_rounds_showed_holds_until_the_next():
 
 
 def test_the_cohort_splits_while_one_wild_draw_in_a_small_pool_shields_a_worker():
-    def whole_screenings(length):
-        generator = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
 
-        def draw(number, _is_split):
-            halves = honest_halves(generator, 4)
-            halves[0] += length * SHIFT
-            halves[3] += (number == 1) * 8 * np.array([OTHER_SHIFT, -OTHER_SHIFT])
-            return halves
+    def draw(number, _is_split):
+        halves = honest_halves(generator, 4)
+        halves[0] += 2 * SHIFT
+        halves[3] += (number == 1) * 8 * np.array([OTHER_SHIFT, -OTHER_SHIFT])
+        return halves
 
-        return whole_rounds(draw, 30)
-
-    calm, attacked = whole_screenings(0), whole_screenings(2)
-    assert 0 < len(attacked) < 15 < len(calm)
-    assert flagged_rows(attacked[-1]) == [0]
+    first, *later = (screening.verdicts[0].outcome for screening in whole_rounds(draw, 20))
+    assert first == "kept"
+    assert len(later) > 10
+    assert "kept" not in later
