@@ -31,6 +31,10 @@ _CONFIGURED = ("optimizer", "lr", "momentum", "weight_decay")
 _USE_A_TRAINER = "give Task(train=...) a function that calls Lightning's own Trainer, as examples/lightning does"
 
 
+def _normalises(optimizer: Optimizer) -> bool:
+    return any(kind.__name__ in _NORMALISING for kind in type(optimizer).__mro__)
+
+
 @dataclass(frozen=True)
 class PlainSgd:
     """Stateless SGD, in place of `torch.optim.SGD`, which is slower to start and to step: see docs/architecture.md."""
@@ -58,15 +62,21 @@ class SiteOptimizers:
         self._saved = saved
         self._kept: dict[str, Any] = {}
         self.is_private = False
+        self.update_scale = 1.0
         self._lengthened: list[Optimizer] = []
         self.hooks = ExitStack()  # to be closed when the part ends
 
     def watch_for_opacus(self) -> None:
-        """Sets `is_private` if an optimizer steps under Opacus, which marks each parameter with a `summed_grad`."""
+        """Sets `is_private` if an optimizer steps under Opacus, which marks each parameter with a `summed_grad`.
+
+        Opacus gives each half a whole dose of noise. `update_scale` brings that of the halves' mean back to a whole
+        round's, as Adam and its kin do by themselves.
+        """
 
         def look(optimizer: Optimizer, *_: object) -> None:
-            groups = optimizer.param_groups
-            self.is_private |= any(hasattr(each, "summed_grad") for group in groups for each in group["params"])
+            if any(hasattr(each, "summed_grad") for group in optimizer.param_groups for each in group["params"]):
+                self.is_private = True
+                self.update_scale = 1.0 if _normalises(optimizer) else self._parts**-0.5
 
         self.hooks.enter_context(register_optimizer_step_pre_hook(look))
 
@@ -154,7 +164,7 @@ class SiteOptimizers:
 
         The rate is raised only during a step, so that schedulers and stored states know nothing of it.
         """
-        if self._parts == 1 or not any(kind.__name__ in _NORMALISING for kind in type(optimizer).__mro__):
+        if self._parts == 1 or not _normalises(optimizer):
             return
         rates: list[Any] = []
 

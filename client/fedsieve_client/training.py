@@ -103,6 +103,8 @@ class Trainer:
                 delta = binding.delta()
                 local.append(binding.local_tensors())
                 loose |= binding.guard.restore()
+            if optimizers.update_scale != 1:
+                delta.weights *= optimizers.update_scale
             delta.returned = {} if self._is_model(returned) else self._numbers_in(returned)
             # Opacus bounds what training reveals of the site's data, and this figure would be outside that bound.
             delta.noise_cost = cost = None if optimizers.is_private else cost
@@ -215,7 +217,7 @@ class Trainer:
         training, binding, lr, kept = self.settings.training, self.binding, self._lr(job), state.memory.kept
         optimizers = SiteOptimizers(self.task, training, binding, lr, job.parts, kept.for_part(number, job.parts))
         with ExitStack() as constraints, optimizers.hooks:
-            if job.trial_noise:
+            if job.trial_noise or job.parts > 1:
                 optimizers.watch_for_opacus()
             if training.proximal:
                 constraints.enter_context(proximal_term(binding.parameters, training.proximal))
