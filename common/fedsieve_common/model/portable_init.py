@@ -39,8 +39,6 @@ class PortableArithmetic(TorchDispatchMode):
             return _draw(Tensor.normal_, "normal_", (torch.empty(args[2], **kwargs), *args[:2]), generator)
         if name in _DRAWS:
             return _draw(func, name, args, kwargs)
-        if name in ("linspace", "arange"):
-            return _evenly_spaced(func(*args, **kwargs), name, args)
         if not (name.removesuffix("_") in _INEXACT or torch.Tag.reduction in func.tags or "linalg_" in name):
             return func(*args, **kwargs)
         floats = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.is_floating_point()]
@@ -62,15 +60,6 @@ class PortableArithmetic(TorchDispatchMode):
 def _is_plain(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return plain and tensor.is_cpu and tensor.dtype == torch.float32
-
-
-def _evenly_spaced(result: Tensor, name: str, args: Sequence[Any]) -> Tensor:
-    """Fills it again, with each operation rounded alone. Even in float64, torch's own kernels differ near zero."""
-    if _is_plain(result) and len(args) == 3 and len(result) > 1:
-        start, end, last = map(float, args)
-        step = last if name == "arange" else (end - start) / (last - 1)
-        result.copy_(torch.arange(len(result)).double() * step + start)
-    return result
 
 
 def _draw(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

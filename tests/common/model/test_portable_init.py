@@ -30,8 +30,6 @@ def varied():
         "like": torch.randn_like(model[0].weight),
         "normal": torch.normal(1, 0.1, (30, 30)),
         "own": torch.randn(50, generator=torch.Generator().manual_seed(1)),
-        "grid": torch.linspace(-1, 1, 101),
-        "steps": torch.arange(-3, 3, 0.03),
         "places": torch.sin(torch.arange(100.0)[:, None] * torch.exp(torch.arange(0, 64, 2) * -0.14)),
     }.items():
         model.register_buffer(name, start)
