@@ -196,6 +196,7 @@ def _remembered_noises(means: Deviations, before: Records, past: Scales, history
         typical=typical,
         spread=spread * past.noise_spread / past.spread,
         cosine=means.cosine * math.exp(past.cosine_ratio),
+        is_remembered=True,
     )
     return _Noises(noises, spread, past.heterogeneity, past._replace(spread=means.spread), before, history.past_pool())
 
@@ -322,7 +323,10 @@ def score(points: Deviations, mirror: Deviations, allowed: Allowances | None = N
     unit = min(points.typical, mirror.typical)
     beyond = np.maximum(points.distance - allowed.distance, np.minimum(points.distance, unit))
     # A small site is noisy, and its inner products vary more.
-    own_noise = np.sqrt(np.clip(mirror.distance / mirror.typical, 1, mirror.plausible_ratio))
+    noisiness = mirror.distance / mirror.typical
+    if mirror.is_remembered:  # only its own distance can show that this round's draw was a noisy one
+        noisiness = np.maximum(noisiness, points.distance / points.typical)
+    own_noise = np.sqrt(np.clip(noisiness, 1, mirror.plausible_ratio))
     return Scores(
         alone=np.log(beyond / unit) / min(points.spread, mirror.spread),
         bloc=_bloc_scores(points, mirror, allowed.shared) / own_noise,

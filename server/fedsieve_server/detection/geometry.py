@@ -142,6 +142,7 @@ class Deviations:
     lag: Doubles  # the inner product with the reverse of the core's mean, less the core's median
     lag_spread: float
     mean_square: float  # of the core's mean
+    is_remembered: bool = False  # from earlier rounds, in place of the halves' differences in this one
 
     @property
     def level(self) -> Doubles:

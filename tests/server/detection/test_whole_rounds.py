@@ -103,3 +103,14 @@ def test_the_cohort_splits_while_one_wild_draw_in_a_small_pool_shields_a_worker(
     assert first == "kept"
     assert len(later) > 10
     assert "kept" not in later
+
+
+def test_the_error_rate_holds_when_a_workers_noise_varies_widely_from_round_to_round():
+    def heavy_tailed(generator):
+        scales = np.sqrt(3 / generator.chisquare(3, (120, 2, 1)))
+        return scales * generator.standard_normal((120, 2, 300)) + 0.3
+
+    screenings = []
+    for generator in map(np.random.default_rng, range(30)):
+        screenings += whole_rounds(lambda *_, g=generator: heavy_tailed(g), 15)
+    assert share_flagging(screenings) <= 0.1
